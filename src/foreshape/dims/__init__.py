@@ -1,0 +1,44 @@
+"""Sizes as formulas: normal form, bounds, facts, parsing and printing."""
+
+from foreshape.dims.asking import (
+    assume,
+    bounds,
+    broadcast,
+    choose,
+    decide,
+    divide_toward_zero,
+    maximum,
+    minimum,
+    proves,
+    require,
+    simplify,
+    unify,
+    unknown,
+)
+from foreshape.dims.conditions import (
+    AnyOf,
+    Comparison,
+    Condition,
+    Truth,
+    any_of,
+    at_least,
+    equal,
+    negate,
+    unequal,
+)
+from foreshape.dims.division import ceil_divide, floor_divide, remainder
+from foreshape.dims.expr import Dim, Expr, is_exact, product, symbol, symbols_of
+from foreshape.dims.facts import Facts
+from foreshape.dims.forms import isqrt, substitute, substitute_in
+from foreshape.dims.parsing import parse_conditions, parse_dim
+from foreshape.dims.printing import format_condition, format_dim
+from foreshape.dims.run import Assumption, Requirement, Run, Unknown, current
+
+__all__ = [
+    "AnyOf", "Assumption", "Comparison", "Condition", "Dim", "Expr", "Facts", "Requirement", "Run", "Truth",
+    "Unknown", "any_of", "assume", "at_least", "bounds", "broadcast", "ceil_divide", "choose", "current",
+    "decide", "divide_toward_zero", "equal", "floor_divide", "format_condition", "format_dim", "is_exact",
+    "isqrt", "maximum", "minimum", "negate", "parse_conditions", "parse_dim", "product", "proves",
+    "remainder", "require", "simplify", "substitute", "substitute_in", "symbol", "symbols_of", "unequal",
+    "unify", "unknown",
+]  # fmt: skip

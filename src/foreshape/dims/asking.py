@@ -1,0 +1,118 @@
+"""What a rule may ask of, and tell, the run in progress. On plain ints none of these touches the run."""
+
+from collections.abc import Hashable
+
+from foreshape.dims.conditions import Condition, Truth, any_of, at_least, equal
+from foreshape.dims.expr import MAX, MIN, Dim, is_exact, key_of
+from foreshape.dims.proving import Interval
+from foreshape.dims.run import Assumption, current
+from foreshape.errors import ShapeError
+
+
+def decide(condition: bool | Condition) -> bool | None:
+    """Yes, no, or None for undecided."""
+    return condition if isinstance(condition, bool) else current().facts.decide(condition)
+
+
+def proves(condition: bool | Condition) -> bool:
+    """Whether it surely holds. False proves nothing."""
+    return condition if isinstance(condition, bool) else current().facts.proves(condition)
+
+
+def require(condition: bool | Condition, reason: str, *sizes: object) -> None:
+    """Pass if it is proven, raise if it is refuted, and else keep it as a requirement and a fact."""
+    if condition is False:
+        raise ShapeError(reason, *sizes)
+    if condition is not True:
+        current().require(condition, reason, *sizes)
+
+
+def assume(statement: str) -> None:
+    """List something that the result rests on."""
+    run = current()
+    if statement not in run.assumptions:
+        run.assumptions[statement] = Assumption(statement, run.node)
+
+
+def unknown(
+    cause: str,
+    stem: str = "unk",
+    *,
+    low: Dim | None = None,
+    high: Dim | None = None,
+    same_for: Hashable = None,
+) -> Dim:
+    """A new size that no formula gives, named `stem` and a number. Calls with one `same_for` share it."""
+    run = current()
+    if same_for is None:
+        return run.mint(cause, stem, low=0 if low is None and high == 0 else low, high=high)
+    if same_for not in run.shared:
+        run.shared[same_for] = unknown(cause, stem, low=low, high=high)
+    return run.shared[same_for]
+
+
+def simplify(size: Dim) -> Dim:
+    return size if isinstance(size, int) else current().facts.simplify(size)
+
+
+def bounds(size: Dim) -> Interval:
+    return (size, size) if isinstance(size, int) else current().facts.bounds(size)
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return min(left, right)
+    return current().facts.simplifier.extreme(MIN, (left, right))
+
+
+def maximum(left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return max(left, right)
+    return current().facts.simplifier.extreme(MAX, (left, right))
+
+
+def choose(test: Truth, then: Dim, otherwise: Dim) -> Dim:
+    """`then if test else otherwise`."""
+    if isinstance(test, bool):
+        return then if test else otherwise
+    return current().facts.simplifier.choose(test, then, otherwise)
+
+
+def divide_toward_zero(dividend: Dim, divisor: Dim) -> Dim:
+    """Division as C does it. The divisor is not 0."""
+    if not proves(at_least(divisor, 0)):
+        sign = choose(at_least(divisor, 0), 1, -1)
+        return sign * divide_toward_zero(dividend, maximum(divisor, -divisor))
+    if proves(at_least(dividend, 0)):
+        return dividend // divisor
+    if proves(at_least(dividend, 1 - divisor)):
+        return maximum(dividend // divisor, 0)
+    return choose(at_least(dividend, 0), dividend // divisor, -(-dividend // divisor))
+
+
+def unify(left: Dim, right: Dim, reason: str) -> Dim:
+    """Require two sizes to be equal, and return the better spelling."""
+    if left == right:
+        return left
+    require(equal(left, right), reason, left, right)
+    return min(simplify(left), simplify(right), key=_clumsiness)
+
+
+def _clumsiness(size: Dim) -> tuple[bool, bool, int]:
+    return not isinstance(size, int), not is_exact(size), len(key_of(size))
+
+
+def broadcast(left: Dim, right: Dim) -> Dim:
+    """The size that two sizes broadcast to: they must be equal, or one must be 1."""
+    if left == right or right == 1:
+        return left
+    if left == 1:
+        return right
+    require(
+        any_of(equal(left, right), equal(left, 1), equal(right, 1)), "sizes do not broadcast", left, right
+    )
+    facts = current().facts
+    left, right = facts.simplify(left), facts.simplify(right)
+    if facts.proves(equal(left, right)):
+        return min(left, right, key=_clumsiness)
+    return facts.simplifier.broadcast((left, right))

@@ -1,0 +1,275 @@
+"""The normal form of a size: a plain int, or an interned polynomial over atoms.
+
+Equal forms are one object, so `==` compares forms. Equal forms mean equal values, and not conversely.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, Final, TypeAlias
+
+from foreshape import dims  # operators that need the rest of the package reach it through here
+from foreshape.interning import InternTable
+
+CACHE_SIZE: Final = 1 << 14
+
+# Symbols, which have a name.
+SIZE: Final = "size"  # an input size, from 0 up
+UNKNOWN: Final = "unknown"  # a size that the inputs' sizes do not settle, from 0 up
+VALUE: Final = "value"  # an integer read from a tensor, of either sign
+# Compound atoms, which have arguments.
+QUOTIENT: Final = "//"
+REMAINDER: Final = "%"  # by a formula; by a number n it is x - n*(x//n)
+MIN: Final = "min"
+MAX: Final = "max"
+BROADCAST: Final = "broadcast"
+ROOT: Final = "isqrt"
+IF_NONNEGATIVE: Final = "if>="  # (test, a, b): a if test >= 0 else b
+IF_ZERO: Final = "if=="  # (test, a, b): a if test == 0 else b
+
+
+class Atom:
+    """A factor that polynomial arithmetic cannot look into."""
+
+    __slots__ = ("__weakref__", "args", "expr", "key", "kind", "name", "symbols")
+
+    kind: str
+    name: str
+    args: tuple[Dim, ...]
+    key: str  # orders atoms the same way on every run; its length measures their bulk
+    symbols: frozenset[Atom]
+    expr: Expr
+
+    def __repr__(self) -> str:
+        return str(self.expr)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return atom, (self.kind, self.args, self.name)
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = dict[Monomial, int]
+
+
+class Expr:
+    """A sum of terms and a constant. There is always a term: constants collapse to int."""
+
+    __slots__ = ("__weakref__", "_key", "_symbols", "atom", "constant", "is_plain", "terms")
+
+    terms: Terms
+    constant: int
+    atom: Atom | None  # set where the whole formula is one atom
+    is_plain: bool  # every atom is a symbol
+    _key: str | None
+    _symbols: frozenset[Atom] | None
+
+    @property
+    def key(self) -> str:
+        if self._key is None:
+            terms = [
+                "*".join([a.key for a in m]) + ("" if c == 1 else f"*{c}") for m, c in self.terms.items()
+            ]
+            self._key = "+".join(terms) + (f"{self.constant:+}" if self.constant else "")
+        return self._key
+
+    @property
+    def symbols(self) -> frozenset[Atom]:
+        if self._symbols is None:
+            self._symbols = frozenset().union(*[a.symbols for monomial in self.terms for a in monomial])
+        return self._symbols
+
+    def __add__(self, other: Dim) -> Dim:
+        return combine(self, other, 1) if isinstance(other, _DIM_TYPES) else NotImplemented
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Dim) -> Dim:
+        return combine(self, other, -1) if isinstance(other, _DIM_TYPES) else NotImplemented
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
+    def __neg__(self) -> Dim:
+        return multiply(self, -1)
+
+    def __mul__(self, other: Dim) -> Dim:
+        return multiply(self, other) if isinstance(other, _DIM_TYPES) else NotImplemented
+
+    __rmul__ = __mul__
+
+    def __pow__(self, exponent: int) -> Dim:
+        if exponent < 0:
+            raise ValueError("a size has no negative powers")
+        return product([self] * exponent)
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return dims.floor_divide(self, other) if isinstance(other, _DIM_TYPES) else NotImplemented
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return dims.floor_divide(other, self) if isinstance(other, int) else NotImplemented
+
+    def __mod__(self, other: Dim) -> Dim:
+        return dims.remainder(self, other) if isinstance(other, _DIM_TYPES) else NotImplemented
+
+    def __rmod__(self, other: int) -> Dim:
+        return dims.remainder(other, self) if isinstance(other, int) else NotImplemented
+
+    def __ge__(self, other: Dim) -> dims.Truth:
+        return dims.at_least(self, other)
+
+    def __gt__(self, other: Dim) -> dims.Truth:
+        return dims.at_least(self, other + 1)
+
+    def __le__(self, other: Dim) -> dims.Truth:
+        return dims.at_least(other, self)
+
+    def __lt__(self, other: Dim) -> dims.Truth:
+        return dims.at_least(other, self + 1)
+
+    def __bool__(self) -> bool:
+        return bool(dims.unequal(self, 0))
+
+    def __repr__(self) -> str:
+        return dims.format_dim(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_terms, (self.terms, self.constant)
+
+
+Dim: TypeAlias = int | Expr
+_DIM_TYPES: Final = (int, Expr)
+
+_ATOMS: InternTable[Atom] = InternTable()
+_EXPRS: InternTable[Expr] = InternTable()
+_BY_KEY: Final = attrgetter("key")
+
+
+def atom(kind: str, args: tuple[Dim, ...] = (), name: str = "") -> Atom:
+    """The one atom of this kind and these arguments, just as given."""
+    identity = (kind, args, name)
+    found = _ATOMS.get(identity)
+    if found is not None:
+        return found
+    new = Atom()
+    new.kind, new.args, new.name = identity
+    if args:
+        new.key = f"~{kind}({','.join([key_of(arg) for arg in args])})"
+        new.symbols = frozenset().union(*[symbols_of(arg) for arg in args])
+    else:
+        new.key = name if kind == SIZE else f"{name}?" if kind == UNKNOWN else f"{name}!"
+        new.symbols = frozenset((new,))
+    new.expr = _intern({(new,): 1}, 0)
+    return _ATOMS.add(identity, new)
+
+
+def symbol(name: str, kind: str = SIZE) -> Expr:
+    return atom(kind, (), name).expr
+
+
+def key_of(dim: Dim) -> str:
+    return str(dim) if isinstance(dim, int) else dim.key
+
+
+def symbols_of(dim: Dim) -> frozenset[Atom]:
+    return frozenset() if isinstance(dim, int) else dim.symbols
+
+
+def is_exact(dim: Dim) -> bool:
+    """Whether the sizes of the inputs alone settle it."""
+    return isinstance(dim, int) or all(each.kind == SIZE for each in dim.symbols)
+
+
+def from_terms(terms: Terms, constant: int = 0) -> Dim:
+    """The size with these terms, whose monomials are sorted. It takes the dict over."""
+    if 0 in terms.values():
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    if () in terms:
+        constant += terms.pop(())
+    return _intern(terms, constant) if terms else constant
+
+
+def _intern(terms: Terms, constant: int) -> Expr:
+    identity = (frozenset(terms.items()), constant)
+    found = _EXPRS.get(identity)
+    if found is not None:
+        return found
+    new = Expr()
+    new.atom = new._key = new._symbols = None
+    if len(terms) > 1:
+        terms = dict(sorted(terms.items(), key=lambda term: [each.key for each in term[0]]))
+    elif not constant:
+        ((monomial, factor),) = terms.items()
+        if factor == 1 and len(monomial) == 1:
+            new.atom = monomial[0]
+    new.terms, new.constant = terms, int(constant)
+    new.is_plain = not [each for monomial in terms for each in monomial if each.args]
+    return _EXPRS.add(identity, new)
+
+
+def terms_of(dim: Dim) -> Terms:
+    """A copy of the terms, with the constant under the empty monomial."""
+    if isinstance(dim, int):
+        return {(): dim} if dim else {}
+    return {**dim.terms, (): dim.constant} if dim.constant else dict(dim.terms)
+
+
+@lru_cache(CACHE_SIZE)
+def combine(left: Expr, right: Dim, times: int) -> Dim:
+    """left + times * right"""
+    if isinstance(right, int):
+        return _intern(left.terms, left.constant + times * right) if right else left
+    terms = dict(left.terms)
+    for monomial, factor in right.terms.items():
+        terms[monomial] = terms.get(monomial, 0) + times * factor
+    return from_terms(terms, left.constant + times * right.constant)
+
+
+@lru_cache(CACHE_SIZE)
+def multiply(left: Expr, right: Dim) -> Dim:
+    if isinstance(right, int):
+        if right in (0, 1):
+            return left if right else 0
+        return _intern({m: factor * right for m, factor in left.terms.items()}, left.constant * right)
+    terms: Terms = {}
+    right_terms = terms_of(right).items()
+    for first, first_factor in terms_of(left).items():
+        for second, second_factor in right_terms:
+            monomial = tuple(sorted(first + second, key=_BY_KEY))
+            terms[monomial] = terms.get(monomial, 0) + first_factor * second_factor
+    return from_terms(terms)
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    number = 1
+    formula: Dim = 1
+    for size in sizes:
+        if isinstance(size, int):
+            number *= size
+        else:
+            formula = size if formula == 1 else multiply(size, formula)
+    return formula * number
+
+
+def without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    """The monomial divided by `factors`, or None where it lacks one of them."""
+    rest = list(monomial)
+    for factor in factors:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
+def split_on(expr: Expr, target: Atom) -> tuple[Dim, Dim]:
+    """(c, rest) such that expr is c * target + rest."""
+    with_target: Terms = {}
+    rest: Terms = {}
+    for monomial, factor in expr.terms.items():
+        reduced = without(monomial, (target,))
+        if reduced is None:
+            rest[monomial] = factor
+        else:
+            with_target[reduced] = factor
+    return from_terms(with_target), from_terms(rest, expr.constant)

@@ -1,0 +1,130 @@
+"""What is known about the sizes in one run, and the yes, no or undecided that follows from it."""
+
+from __future__ import annotations
+
+from foreshape.dims import learning
+from foreshape.dims.conditions import NONNEGATIVE, NONZERO, ZERO, AnyOf, Comparison, Condition, Truth, negate
+from foreshape.dims.expr import Atom, Dim, Expr, Monomial
+from foreshape.dims.periodic import Residues
+from foreshape.dims.proving import Interval, Prover
+from foreshape.dims.simplifying import Simplifier
+
+MAX_SUPPOSITIONS = 2  # how deep one question may nest "suppose that..."
+
+
+class Facts:
+    """`learning` fills the tables; `Prover` and `Simplifier` read them."""
+
+    def __init__(self) -> None:
+        self.ranges: dict[Expr, Interval] = {}  # of formulas in standard form
+        self.relations: dict[Monomial, tuple[Expr, ...]] = {}  # the ranged formulas, atoms aside, by term
+        self.rewrites: dict[Atom, Dim] = {}
+        self.products: dict[Monomial, tuple[int, Dim]] = {}  # factor * monomial has this value
+        self.residues: dict[Atom, Residues] = {}
+        self.accepted: set[Condition] = set()  # all that was learned, whether or not a table could hold it
+        self.seniority: dict[Atom, int] = {}  # of two equal symbols, the one met first is kept
+        self.suppositions = 0
+        self.changed()
+
+    def changed(self) -> None:
+        """Drop every answer that was worked out from the tables."""
+        self.prover = Prover(self)
+        self.simplifier = Simplifier(self)
+        self._answers: dict[Condition, bool | None] = {}
+        self._supposed: dict[Comparison, Facts | None] = {}
+
+    def copy(self) -> Facts:
+        twin = Facts.__new__(Facts)
+        twin.ranges, twin.relations = self.ranges.copy(), self.relations.copy()
+        twin.rewrites, twin.products = self.rewrites.copy(), self.products.copy()
+        twin.residues, twin.accepted = self.residues.copy(), self.accepted.copy()
+        twin.seniority, twin.suppositions = self.seniority, self.suppositions
+        twin.changed()
+        return twin
+
+    def learn(self, condition: bool | Condition) -> bool:
+        """Take the condition as true from now on. False if it contradicts what is known."""
+        return learning.learn(self, condition)
+
+    def given(self, truth: Truth) -> Facts | None:
+        """These facts and one more, to read and not to add to; None if it cannot hold."""
+        if isinstance(truth, bool):
+            return self if truth else None
+        if self.suppositions >= MAX_SUPPOSITIONS:
+            return self
+        if truth not in self._supposed:
+            twin = self.copy()
+            twin.suppositions += 1
+            self._supposed[truth] = twin if twin.learn(truth) else None
+        return self._supposed[truth]
+
+    def implies(self, premise: Truth, conclusion: Truth) -> bool:
+        if not (
+            isinstance(premise, bool) or isinstance(conclusion, bool) or self._linked(premise, conclusion)
+        ):
+            return self.proves(conclusion) or self.decide(premise) is False
+        supposed = self.given(premise)
+        return supposed is None or supposed.proves(conclusion)
+
+    def _linked(self, first: Comparison, second: Comparison) -> bool:
+        """Whether supposing one could tell anything about the other."""
+        return not first.symbols.isdisjoint(second.symbols) or any(
+            not core.symbols.isdisjoint(second.symbols)
+            for each in first.symbols
+            for core in self.relations.get((each,), ())
+        )
+
+    def simplify(self, dim: Dim) -> Dim:
+        return self.simplifier.simplify(dim)
+
+    def bounds(self, dim: Dim) -> Interval:
+        """The least and greatest value that it can take, as far as is known. Either may be infinite."""
+        return self.prover.bounds(self.simplify(dim))
+
+    def residue(self, dim: Dim, modulus: int) -> int | None:
+        """dim % modulus, where the residues of its symbols settle it."""
+        if isinstance(dim, int):
+            return dim % modulus
+        total = dim.constant
+        for monomial, factor in dim.terms.items():
+            known = self.residues.get(monomial[0]) if len(monomial) == 1 else None
+            residue = None if known is None else known.modulo(modulus)
+            if residue is None:
+                return None
+            total += factor * residue
+        return total % modulus
+
+    def proves(self, truth: bool | Condition) -> bool:
+        """True only if it surely holds. Cheaper than `decide`, since it does not try to refute."""
+        if isinstance(truth, Comparison) and truth.relation == NONNEGATIVE and truth not in self._answers:
+            return self.prover.lowest(self.simplify(truth.expr), enough=0) >= 0
+        return self.decide(truth) is True
+
+    def decide(self, truth: bool | Condition) -> bool | None:
+        """Whether it holds for every size that the facts allow, for none, or (None) cannot be told."""
+        if isinstance(truth, bool):
+            return truth
+        if truth not in self._answers:
+            self._answers[truth] = None  # simplifying it may ask the same question
+            self._answers[truth] = truth in self.accepted or self._work_out(truth)
+        return self._answers[truth]
+
+    def _work_out(self, condition: Condition) -> bool | None:
+        if isinstance(condition, AnyOf):
+            answers = [self.decide(option) for option in condition.options]
+            return True if True in answers else None if None in answers else False
+        restated = self.simplifier.restate(condition)
+        if isinstance(restated, bool):
+            return restated
+        if restated in self.accepted:
+            return True
+        relation, expr = restated
+        lowest = self.prover.lowest
+        if relation == NONNEGATIVE:
+            return True if lowest(expr, enough=0) >= 0 else False if lowest(-expr, enough=1) >= 1 else None
+        if negate(restated) in self.accepted:
+            return False
+        low, high = lowest(expr, enough=1), -lowest(-expr, enough=1)
+        if low > 0 or high < 0:
+            return relation == NONZERO
+        return relation == ZERO if low == high else None

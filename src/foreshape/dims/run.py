@@ -1,0 +1,126 @@
+"""The run in progress: its facts, and the ledger of what rules required, assumed and could not know."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar, Token
+from dataclasses import dataclass
+from typing import Any
+
+from foreshape.dims.conditions import Condition, at_least
+from foreshape.dims.expr import UNKNOWN, Dim, Expr, symbol, symbols_of
+from foreshape.dims.facts import Facts
+from foreshape.dims.learning import learn
+from foreshape.errors import ShapeError
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on the sizes without which the model does not run."""
+
+    condition: Condition
+    reason: str
+    node: Any = None
+
+    def __str__(self) -> str:
+        return f"{self.condition}, from node {self.node.label}" if self.node else str(self.condition)
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """Something that a result rests on, and that is neither proved nor used as a fact."""
+
+    statement: str
+    node: Any = None
+
+    def __str__(self) -> str:
+        return f"{self.statement}, at node {self.node.label}" if self.node else self.statement
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A size or value that was given a name, since no formula in the input sizes gives it."""
+
+    symbol: Expr
+    cause: str
+    node: Any = None
+    definition: Dim | None = None  # where a formula exists, but is too long to show
+
+
+class Run:
+    """Use it as a context manager: rules find it through `current()`."""
+
+    def __init__(self) -> None:
+        self.facts = Facts()
+        self.requirements: list[Requirement] = []
+        self.assumptions: dict[str, Assumption] = {}
+        self.unknowns: dict[str, Unknown] = {}
+        self.shared: dict[Hashable, Dim] = {}  # unknowns that are a fixed function of something
+        self.names: set[str] = set()  # those that a new unknown must not take
+        self.node: Any = None  # where the walk is
+        self._counts: dict[str, int] = {}
+        self._tokens: list[Token[Run | None]] = []
+
+    def __enter__(self) -> Run:
+        self._tokens.append(_CURRENT.set(self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _CURRENT.reset(self._tokens.pop())
+
+    def declare(self, sizes: Iterable[Dim]) -> None:
+        """Introduce the symbols in these sizes. Of two that prove equal, the first declared is kept."""
+        for size in sizes:
+            for each in sorted(symbols_of(size), key=lambda each: each.name):
+                self.names.add(each.name)
+                self.facts.seniority.setdefault(each, len(self.facts.seniority))
+
+    def require(self, condition: bool | Condition, reason: str, *sizes: object) -> None:
+        parts: list[Condition] = []
+        if not learn(self.facts, condition, parts):
+            raise ShapeError(reason, *sizes)
+        self.requirements += [Requirement(part, reason, self.node) for part in parts]
+
+    def mint(
+        self,
+        cause: str,
+        stem: str = "unk",
+        *,
+        low: Dim | None = None,
+        high: Dim | None = None,
+        kind: str = UNKNOWN,
+        definition: Dim | None = None,
+    ) -> Dim:
+        if low is not None and low == high:
+            return low
+        name = ""
+        while not name or name in self.names:
+            count = self._counts[stem] = self._counts.get(stem, -1) + 1
+            name = f"{stem}{count}"
+        fresh = symbol(name, kind)
+        self.declare([fresh])
+        self.unknowns[name] = Unknown(fresh, cause, self.node, definition)
+        if low is not None:
+            self.facts.learn(at_least(fresh, low))
+        if high is not None:
+            self.facts.learn(at_least(high, fresh))
+        return self.facts.simplify(fresh)
+
+    @contextmanager
+    def apart(self) -> Iterator[list[Requirement]]:
+        """For code that may not run: what it learns stays inside, and what it requires is yielded."""
+        outer = self.facts, self.requirements, self.shared
+        self.facts, self.requirements, self.shared = self.facts.copy(), [], self.shared.copy()
+        try:
+            yield self.requirements
+        finally:
+            self.facts, self.requirements, self.shared = outer
+
+
+_CURRENT: ContextVar[Run | None] = ContextVar("foreshape_run", default=None)
+
+
+def current() -> Run:
+    """The run in progress. Outside any, a fresh one that knows nothing."""
+    return _CURRENT.get() or Run()

@@ -1,0 +1,195 @@
+"""Rewrite a formula into the simplest form that the facts allow."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import TYPE_CHECKING
+
+from foreshape.dims.conditions import NONZERO, Truth, at_least, compare, equal, negate
+from foreshape.dims.expr import (
+    BROADCAST,
+    IF_NONNEGATIVE,
+    IF_ZERO,
+    MAX,
+    MIN,
+    QUOTIENT,
+    REMAINDER,
+    Atom,
+    Dim,
+    Expr,
+    from_terms,
+    split_on,
+    without,
+)
+from foreshape.dims.forms import broadcast_of, conditional, extreme, map_atoms, operands, rebuild, test_of
+
+if TYPE_CHECKING:
+    from foreshape.dims.facts import Facts
+
+_CONDITIONALS = (IF_NONNEGATIVE, IF_ZERO)
+
+
+class Simplifier:
+    """Simplifies under one state of the facts, which its cache is tied to."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._done: dict[Expr, Dim] = {}
+
+    def simplify(self, dim: Dim) -> Dim:
+        if isinstance(dim, int):
+            return dim
+        found = self._done.get(dim)
+        if found is None:
+            self._done[dim] = dim  # deciding a part may ask about the whole
+            if dim.atom:
+                found = self._atom(dim.atom)
+            else:
+                found = map_atoms(dim, lambda each: self.simplify(each.expr))
+                if self._facts.products or self._facts.residues:
+                    found = self._fold_terms(found)
+            self._done[dim] = found
+        return found
+
+    def _atom(self, atom: Atom) -> Dim:
+        facts = self._facts
+        known = facts.rewrites.get(atom)
+        if known is not None:
+            return self.simplify(known)
+        if not atom.args:
+            return atom.expr
+        if atom.kind in _CONDITIONALS:
+            subject, then, otherwise = atom.args
+            return self.choose(test_of(atom.kind, subject), then, otherwise)
+        try:
+            rebuilt = rebuild(atom, self.simplify)
+        except ZeroDivisionError:  # in a branch that these facts rule out
+            return atom.expr
+        if rebuilt is not atom.expr:
+            return self.simplify(rebuilt)
+        if atom.kind in (MIN, MAX):
+            return self.extreme(atom.kind, atom.args)
+        if atom.kind == BROADCAST:
+            return self.broadcast(atom.args)
+        low, high = facts.prover.of_atom(atom)
+        if low == high:
+            return int(low)
+        return self._division(atom) if atom.kind in (QUOTIENT, REMAINDER) else atom.expr
+
+    def _division(self, atom: Atom) -> Dim:
+        x, n = atom.args
+        if isinstance(n, Expr):
+            if self._facts.proves(at_least(x, 0)) and self._facts.proves(at_least(n, x + 1)):
+                return 0 if atom.kind == QUOTIENT else x
+        elif self._facts.residues and isinstance(x, Expr):
+            # Where h % 4 == 0, (h + 3) // 4 is h // 4.
+            residue = self._facts.residue(x - x.constant, n)
+            if residue is not None and x.constant:
+                return (x - x.constant) // n + (residue + x.constant) // n
+        return atom.expr
+
+    def _fold_terms(self, dim: Dim) -> Dim:
+        """Apply what is known of whole terms: products with a known value, and divisions that are exact."""
+        if isinstance(dim, int):
+            return dim
+        total: Dim = dim
+        for monomial, factor in dim.terms.items():
+            for known, (times, value) in self._facts.products.items():
+                rest = None if factor % times else without(monomial, known)
+                if rest is not None:
+                    total += from_terms({rest: factor // times}) * value - from_terms({monomial: factor})
+                    break
+            else:
+                total += self._fold_quotient(monomial, factor)
+        return total
+
+    def _fold_quotient(self, monomial: tuple[Atom, ...], factor: int) -> Dim:
+        """What to add to turn 4*(h // 8) into h // 2, where 8 divides h."""
+        for each in monomial:
+            if each.kind == QUOTIENT:
+                x, n = each.args
+                if isinstance(n, int) and (common := gcd(factor, n)) > 1 and self._facts.residue(x, n) == 0:
+                    others = from_terms({without(monomial, (each,)) or (): factor // common})
+                    return others * (x // (n // common) - common * each.expr)
+        return 0
+
+    def extreme(self, kind: str, sizes: tuple[Dim, ...]) -> Dim:
+        """min or max, less the operands that cannot win."""
+        kept = operands(kind, sizes)
+        for size in kept[::-1]:
+            for other in kept:
+                if other != size and self._facts.proves(
+                    at_least(size, other) if kind == MIN else at_least(other, size)
+                ):
+                    kept.remove(size)
+                    break
+        return extreme(kind, kept)
+
+    def broadcast(self, sizes: tuple[Dim, ...]) -> Dim:
+        """The common size of compatible operands, less those that add nothing."""
+        kept = [size for size in operands(BROADCAST, sizes) if size != 1]
+        for size in kept:
+            if self._facts.decide(equal(size, 1)) is False:
+                return size
+        for size in sorted(kept, key=lambda size: -len(str(size) if isinstance(size, int) else size.key)):
+            if any(other != size and self._absorbs(other, size) for other in kept):
+                kept.remove(size)
+        return broadcast_of(kept)
+
+    def _absorbs(self, wide: Dim, narrow: Dim) -> bool:
+        """Whether broadcast(wide, narrow) is wide: it is known, or wide is 1 only when narrow is."""
+        pair = broadcast_of((wide, narrow))
+        if isinstance(pair, Expr) and pair.atom in self._facts.rewrites:
+            return self.simplify(self._facts.rewrites[pair.atom]) == wide
+        return self._facts.implies(equal(wide, 1), equal(narrow, 1))
+
+    def choose(self, test: Truth, then: Dim, otherwise: Dim) -> Dim:
+        """`then if test else otherwise`, each side simplified by what the test tells it."""
+        facts = self._facts
+        test = self.restate(test)
+        answer = facts.decide(test)
+        if answer is not None:
+            return self.simplify(then if answer else otherwise)
+        if isinstance(then, int) and isinstance(otherwise, int):
+            return conditional(test, then, otherwise)
+        then, otherwise = self.simplify(then), self.simplify(otherwise)
+        holds, fails = facts.given(test), facts.given(negate(test))
+        if holds is None or holds.proves(equal(then, otherwise)):
+            return otherwise
+        if fails is None or fails.proves(equal(then, otherwise)):
+            return then
+        then, otherwise = _shorter(then, holds.simplify(then)), _shorter(otherwise, fails.simplify(otherwise))
+        for kind, high, low in ((MAX, then, otherwise), (MIN, otherwise, then)):
+            if holds.proves(at_least(high, low)) and fails.proves(at_least(low, high)):
+                return self.extreme(kind, (then, otherwise))
+        return conditional(test, then, otherwise)
+
+    def restate(self, truth: Truth) -> Truth:
+        """The comparison in its simplest form. One about a flag, `1 if c else 0`, becomes c itself."""
+        if isinstance(truth, bool):
+            return truth
+        subject = self.simplify(truth.expr)
+        if isinstance(subject, Expr) and len(subject.terms) == 1:
+            flag = next(iter(subject.terms))[0]
+            if flag.kind in _CONDITIONALS:
+                factor, rest = split_on(subject, flag)
+                on, off = (compare(truth.relation, factor * side + rest) for side in flag.args[1:])
+                if isinstance(on, bool) and isinstance(off, bool):
+                    test = test_of(flag.kind, flag.args[0])
+                    return on if on == off else test if on else negate(test)
+        if subject is not truth.expr:
+            truth = compare(truth.relation, subject)
+        if not isinstance(truth, bool) and truth.relation == NONZERO and self._is_natural(truth.expr):
+            return at_least(truth.expr, 1)
+        return truth
+
+    def _is_natural(self, expr: Expr) -> bool:
+        return self._facts.prover.interval(expr)[0] == 0
+
+
+def _shorter(first: Dim, second: Dim) -> Dim:
+    return (
+        second
+        if isinstance(second, int) or (isinstance(first, Expr) and len(second.key) < len(first.key))
+        else first
+    )

@@ -1,0 +1,60 @@
+"""A subgraph or a function's body, as a rule sees it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Final, NamedTuple
+
+from foreshape.dims import current
+from foreshape.engine.walk import Findings, Walk
+from foreshape.errors import ShapeError, UsageError
+from foreshape.graph import Graph
+from foreshape.types import Type
+
+MAX_NESTING: Final = 64
+MAX_EXPANSION: Final = 200_000  # nodes walked inside bodies, with each body counted as BODY_COST more
+BODY_COST: Final = 10
+
+_FINDINGS: ContextVar[Findings | None] = ContextVar("foreshape_findings", default=None)
+
+
+@contextmanager
+def sharing(findings: Findings) -> Iterator[None]:
+    """Let the bodies that rules enter add to these findings."""
+    token = _FINDINGS.set(findings)
+    try:
+        yield
+    finally:
+        _FINDINGS.reset(token)
+
+
+class Body(NamedTuple):
+    graph: Graph
+    captured: Mapping[str, Type]  # what it reads from the graphs around it
+
+    def infer(self, inputs: Sequence[Type | None] = ()) -> list[Type]:
+        """The types of its outputs, under the facts in force. Raises ShapeError if it cannot run."""
+        graph, run = self.graph, current()
+        if len(inputs) != len(graph.inputs):
+            raise ShapeError(f"a body takes {len(graph.inputs)} inputs, and is given {len(inputs)}")
+        outer = _FINDINGS.get() or Findings({})
+        inner = replace(
+            outer, faults=[], depth=outer.depth + 1, expanded=outer.expanded + len(graph.nodes) + BODY_COST
+        )
+        if inner.depth > MAX_NESTING:
+            raise UsageError(f"subgraphs and functions nest deeper than the limit of {MAX_NESTING}")
+        if inner.expanded > MAX_EXPANSION:
+            raise UsageError(f"subgraphs and functions expand past the limit of {MAX_EXPANSION:,} nodes")
+        caller = run.node
+        walk = Walk(graph, {**self.captured, **dict(zip(graph.inputs, inputs))}, inner)
+        with sharing(inner):
+            walk.walk()
+            for name in graph.outputs:
+                walk.demand.resolve_if_small(name)
+        types = outer.bodies[graph] = walk.settled_types()
+        outer.expanded, run.node = inner.expanded, caller
+        if inner.faults:
+            del outer.bodies[graph]
+            raise ShapeError(f"inside it, {inner.faults[0]}")
+        return [types[name] for name in graph.outputs]

@@ -1,0 +1,36 @@
+"""Call a rule, and hold what it returns to the contract."""
+
+from collections.abc import Sequence
+
+from foreshape.errors import ForeshapeError, Undecided, UsageError
+from foreshape.graph import Call
+from foreshape.types import Tensor, Type
+
+
+def apply_rule(call: Call, inputs: Sequence[Type | None]) -> Sequence[Type]:
+    """The types of the outputs. Raises ShapeError if the operator refuses the inputs."""
+    try:
+        result = call.infer(inputs)
+    except Undecided:
+        return call.blank_outputs(inputs)
+    except ForeshapeError:
+        raise
+    except Exception as error:
+        raise _broken(call, f"raised {type(error).__name__} on {list(inputs)}: {error}") from error
+    if type(result) is Tensor and call.output_count == 1:
+        return (result,)
+    outputs = result if isinstance(result, tuple | list) else (result,)
+    assert call.operator is not None
+    if len(outputs) > call.output_count and call.operator.optional_outputs:
+        outputs = outputs[: call.output_count]
+    for output in outputs:
+        if not isinstance(output, Type):
+            raise _broken(call, f"must return Tensors, and returned {output!r}")
+    if len(outputs) != call.output_count:
+        raise _broken(call, f"returned {len(outputs)} outputs for a node that has {call.output_count}")
+    return outputs
+
+
+def _broken(call: Call, what: str) -> UsageError:
+    assert call.operator is not None
+    return UsageError(f"the rule for {call.name}, at {call.operator.place}, {what}")

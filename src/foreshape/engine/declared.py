@@ -1,0 +1,42 @@
+"""For an operator with no rule, take the word of the model's author."""
+
+from collections.abc import Mapping, Sequence
+
+from foreshape.dims import Dim, Expr, Unknown, assume, current, symbol, unknown
+from foreshape.dims.expr import UNKNOWN
+from foreshape.graph import BLANK, Graph, Node
+from foreshape.types import Type
+
+
+def adopt_declared(
+    node: Node, graph: Graph, inputs: Sequence[Type | None], sizes: Mapping[str, Dim]
+) -> list[Type]:
+    outputs = node.call.blank_outputs(inputs)
+    for position, name in enumerate(node.outputs):
+        declared = graph.declared(name) if name else None
+        if declared is not None:
+            outputs[position] = adopt(declared, sizes, f"{node.call.name} has no rule")
+            assume(f'"{name}" is {outputs[position]}, as declared, since {node.call.name} has no rule')
+    return outputs
+
+
+def adopt(declared: Type, sizes: Mapping[str, Dim], cause: str) -> Type:
+    """A declared name is an input's size, or else an unknown of that name."""
+    run = current()
+
+    def convert(size: Dim) -> Dim:
+        if not isinstance(size, Expr) or size.atom is None:
+            return size
+        name = size.atom.name
+        if name in sizes or size.atom in run.facts.seniority:
+            return sizes.get(name, size)
+        if name == BLANK:
+            return unknown(cause)
+        if name in run.names:  # taken by one of our unknowns, or adopted before
+            return unknown(cause, same_for=("declared", name))
+        adopted = run.shared["declared", name] = symbol(name, UNKNOWN)
+        run.declare([adopted])
+        run.unknowns[name] = Unknown(adopted, cause, run.node)
+        return adopted
+
+    return declared.map(convert)

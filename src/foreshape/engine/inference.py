@@ -1,0 +1,150 @@
+"""Infer a whole graph, and what comes of it."""
+
+from __future__ import annotations
+
+import difflib
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from foreshape.dims import (
+    Assumption,
+    Dim,
+    Expr,
+    Requirement,
+    Run,
+    is_exact,
+    parse_conditions,
+    parse_dim,
+    substitute,
+    substitute_in,
+    symbols_of,
+)
+from foreshape.engine.body import sharing
+from foreshape.engine.faults import Fault
+from foreshape.engine.walk import Findings, Walk
+from foreshape.errors import ModelError, UsageError
+from foreshape.graph import Graph, Node
+from foreshape.types import Tensor, Type, parse_type
+
+
+@dataclass
+class Inference:
+    """All that one walk found. Analyses are functions of it."""
+
+    graph: Graph
+    types: dict[str, Type]  # of the inputs, constants and top-level tensors
+    run: Run  # the facts, requirements, assumptions and unknowns
+    faults: list[Fault] = field(default_factory=list)
+    unruled: list[Node] = field(default_factory=list)  # nodes whose operator has no rule
+    bodies: dict[Graph, dict[str, Type]] = field(default_factory=dict)  # the types inside subgraphs
+    sizes: dict[str, Dim] = field(default_factory=dict)  # the input sizes that were bound
+    guards: list[Requirement] = field(default_factory=list)  # branches that traced code took on sizes
+    walk: Walk | None = None  # kept to work out values on request
+    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
+
+    def type_with_value(self, name: str) -> Type:
+        """The type of a tensor, with its value if it is small and follows from constants and sizes."""
+        found = self.types[name]
+        if self.walk is None or name in self.graph.inputs or not isinstance(found, Tensor):
+            return found
+        with self._lock, self.run:
+            self.walk.demand.resolve_if_small(name)
+            valued = self.walk.settler.settle(self.walk.types[name])
+        is_known = valued.value is not None and all(is_exact(e) for e in valued.value if isinstance(e, Expr))
+        return valued if is_known else found if found.value is None else found.bare
+
+    @property
+    def free_sizes(self) -> list[str]:
+        """The names of the input sizes that are still symbols."""
+        return size_names(self.types[name] for name in self.graph.inputs)
+
+    def raise_faults(self) -> Inference:
+        if self.faults:
+            raise ModelError(str(self.faults[0]))
+        return self
+
+
+def size_names(types: Iterable[Type]) -> list[str]:
+    symbols = (sorted(s.name for s in symbols_of(size)) for each in types for size in each.sizes())
+    return list(dict.fromkeys(name for names in symbols for name in names))
+
+
+def infer_graph(
+    graph: Graph, dims: Mapping[str, int | str] | None = None, assume: Sequence[str] = ()
+) -> Inference:
+    """Walk the graph once. Faults are collected, not raised."""
+    with Run() as run:
+        sizes, inputs = start_run(run, graph.inputs, dims or {}, assume)
+        run.assumptions.update({caveat: Assumption(caveat) for caveat in graph.caveats})
+        findings = Findings(sizes)
+        walk = Walk(graph, inputs, findings)
+        with sharing(findings):
+            walk.walk()
+        types = walk.settled_types() | inputs  # inputs keep their declared names
+        bodies = {body: walk.settler.settle_all(inside) for body, inside in findings.bodies.items()}
+    return Inference(graph, types, run, findings.faults, findings.unruled, bodies, sizes, walk=walk)
+
+
+def override_inputs(graph: Graph, inputs: Mapping[str, Any]) -> None:
+    """Replace the declared types of inputs, each by a Tensor, its text, or an array like it."""
+    for name, given in inputs.items():
+        if name not in graph.inputs:
+            raise UsageError(
+                f"the model has no input named {name!r}; {_suggestion(name, list(graph.inputs))}"
+            )
+        if not isinstance(given, str | Tensor) and not hasattr(given, "dtype"):
+            raise UsageError(
+                f"give the input {name!r} as text such as float32[batch, 3], a Tensor or an array"
+            )
+        if isinstance(given, str):
+            given = parse_type(given)
+        graph.inputs[name] = (
+            given if isinstance(given, Tensor) else Tensor.from_array(given, keep_value=False)
+        )
+
+
+def start_run(
+    run: Run, inputs: Mapping[str, Type], dims: Mapping[str, int | str], assume: Sequence[str]
+) -> tuple[dict[str, Dim], dict[str, Type]]:
+    """Tell the run what the user says of the input sizes. Returns the bound sizes, and the inputs with them."""
+    names = size_names(inputs.values())
+    sizes = {_known(name, names): _size(name, size) for name, size in dims.items()}
+    bound = {
+        name: each.map(lambda size: substitute(size, sizes)) if sizes else each
+        for name, each in inputs.items()
+    }
+    run.names.update(names)
+    run.declare(size for each in bound.values() for size in each.sizes())
+    for text in [assume] if isinstance(assume, str) else assume:
+        for condition in parse_conditions(text):
+            for each in () if isinstance(condition, bool) else condition.symbols:
+                _known(each.name, [*run.names])
+            if not run.facts.learn(substitute_in(condition, sizes)):
+                raise UsageError(f"the assumption {text!r} cannot hold with the other sizes and assumptions")
+    return sizes, bound
+
+
+def _known(name: str, names: list[str]) -> str:
+    if name in names:
+        return name
+    raise UsageError(f"the model has no size named {name!r}; {_suggestion(name, names)}")
+
+
+def _suggestion(name: str, names: list[str]) -> str:
+    near = difflib.get_close_matches(name, names, 1, 0.5) or [
+        each for each in names if name.lower() in each.lower()
+    ]
+    hint = f"did you mean {near[0]!r}? It" if near else "it"
+    return f"{hint} has {', '.join(map(repr, names[:20])) or 'none'}"
+
+
+def _size(name: str, size: object) -> Dim:
+    if isinstance(size, str):
+        size = parse_dim(size)
+    if isinstance(size, Expr):
+        return size
+    if not hasattr(size, "__index__") or not 0 <= size.__index__() < 1 << 63:
+        raise UsageError(f"the size {name!r} must be a whole number from 0 to 2**63 - 1, not {size!r}")
+    return int(size.__index__())

@@ -1,0 +1,132 @@
+"""The light graph that a dialect reads a model into."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from foreshape.errors import ModelError
+from foreshape.registry import Operator
+from foreshape.types import ANYTHING, Type
+
+BLANK = "\0"  # the name of a declared size that says nothing
+
+
+class Call:
+    """An operator with its attributes. Nodes that differ only in their tensors share one, and so share a memo."""
+
+    __slots__ = ("arguments", "attributes", "bodies", "name", "operator", "output_count")
+
+    def __init__(
+        self, name: str, operator: Operator | None, attributes: Mapping[str, Any], output_count: int
+    ):
+        self.name = name
+        self.operator = operator  # None where there is no rule
+        self.attributes = attributes
+        self.output_count = output_count
+        self.bodies: Sequence[Graph] = ()  # its subgraphs, or the body of the function that it calls
+        accepted = operator.keywords if operator else None
+        self.arguments = (
+            attributes if accepted is None else {k: v for k, v in attributes.items() if k in accepted}
+        )
+
+    @property
+    def title(self) -> str:
+        return self.name
+
+    def infer(self, inputs: Sequence[Type | None]) -> Any:
+        """Run the rule. A dialect adds its own checks, or arranges the arguments its own way."""
+        assert self.operator is not None
+        return self.operator.rule(*inputs, **self.arguments)
+
+    def blank_outputs(self, inputs: Sequence[Type | None]) -> list[Type]:
+        """What can be said of the outputs without the rule."""
+        return [ANYTHING] * self.output_count
+
+
+class Node:
+    """An omitted input or output has the empty name. `source` is the framework's own node."""
+
+    __slots__ = ("call", "inputs", "outputs", "source")
+
+    def __init__(self, call: Call, inputs: Sequence[str], outputs: Sequence[str], source: Any = None) -> None:
+        self.call = call
+        self.inputs = inputs
+        self.outputs = outputs
+        self.source = source
+
+    @property
+    def name(self) -> str:
+        return getattr(self.source, "name", "")
+
+    @property
+    def label(self) -> str:
+        """Its name, or failing that the name of what it makes."""
+        return self.name or next(filter(None, self.outputs), self.call.name)
+
+    @property
+    def module(self) -> str:
+        """The path of the layer that it belongs to, such as `layers.0.mlp`."""
+        return ".".join(filter(None, self.name.split("/")[:-1]))
+
+    @property
+    def location(self) -> str:
+        """The line of the user's code that it came from, where that is known."""
+        return ""
+
+    def __repr__(self) -> str:
+        return f'node "{self.label}" ({self.call.title})'
+
+
+class Graph:
+    def __init__(
+        self, inputs: dict[str, Type], constants: dict[str, Type], nodes: list[Node], outputs: list[str]
+    ) -> None:
+        self.inputs = inputs
+        self.constants = constants  # weights too
+        self.nodes = nodes
+        self.outputs = outputs
+        self.caveats: list[str] = []  # what reading it took for granted
+
+    def load(self, constant: str) -> Any:
+        """The elements of a constant as a numpy array, or None if they are not at hand."""
+        return None
+
+    def declared(self, name: str) -> Type | None:
+        """What the model's author says of a tensor."""
+        return None
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    def sort(self, outer: Mapping[str, object]) -> None:
+        """Put every node after those that feed it, keeping the given order where it can."""
+        placed = {"", *outer, *self.inputs, *self.constants}
+        ordered: list[Node] = []
+        open_nodes: set[Node] = set()
+        done: set[Node] = set()
+        stack = self.nodes[::-1]
+        while stack:
+            node = stack[-1]
+            missing = [] if node in done else [name for name in node.inputs if name not in placed]
+            if missing:
+                open_nodes.add(node)
+                stack += [self._feeder(node, name, open_nodes) for name in missing[::-1]]
+                continue
+            stack.pop()
+            if node not in done:
+                open_nodes.discard(node)
+                done.add(node)
+                placed.update(node.outputs)
+                ordered.append(node)
+        self.nodes = ordered
+
+    def _feeder(self, node: Node, name: str, open_nodes: set[Node]) -> Node:
+        feeder = self.producers.get(name)
+        if feeder is None:
+            raise ModelError(f'{node} reads "{name}", which nothing defines')
+        if feeder in open_nodes:
+            raise ModelError(f'the graph has a cycle: {node} reads "{name}", which depends on its own output')
+        return feeder

@@ -1,0 +1,44 @@
+"""Attributes as rules take them: numbers, text, tuples of those, and types."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any, Final
+
+from onnx import AttributeProto, TensorProto
+
+from foreshape.onnx.constants import header_of_sparse, load_array
+from foreshape.onnx.dtypes import DTYPE_OF
+from foreshape.onnx.type_protos import read_type
+from foreshape.types import MAX_CARRIED, UNKNOWN_DTYPE, Tensor
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def _tensor(proto: TensorProto) -> Tensor:
+    array = load_array(proto, None) if prod(proto.dims) <= MAX_CARRIED else None
+    if array is None:
+        return Tensor(DTYPE_OF.get(proto.data_type, UNKNOWN_DTYPE), proto.dims)
+    return Tensor.from_array(array)
+
+
+_DECODERS: Final[dict[int, Callable[[AttributeProto], Any]]] = {
+    AttributeProto.INT: lambda a: a.i,
+    AttributeProto.INTS: lambda a: tuple(a.ints[:]),
+    AttributeProto.FLOAT: lambda a: a.f,
+    AttributeProto.FLOATS: lambda a: tuple(a.floats[:]),
+    AttributeProto.STRING: lambda a: _text(a.s),
+    AttributeProto.STRINGS: lambda a: tuple(map(_text, a.strings)),
+    AttributeProto.TENSOR: lambda a: _tensor(a.t),
+    AttributeProto.TENSORS: lambda a: tuple(map(_tensor, a.tensors)),
+    AttributeProto.SPARSE_TENSOR: lambda a: _tensor(header_of_sparse(a.sparse_tensor)),
+    AttributeProto.TYPE_PROTO: lambda a: read_type(a.tp),
+    AttributeProto.TYPE_PROTOS: lambda a: tuple(map(read_type, a.type_protos)),
+}
+
+
+def decode_attribute(attribute: AttributeProto) -> Any:
+    """None for a graph, which the reader handles."""
+    decoder = _DECODERS.get(attribute.type)
+    return None if decoder is None else decoder(attribute)

@@ -1,0 +1,58 @@
+"""Convolution and its transpose."""
+
+from foreshape.dims import Dim, at_least, ceil_divide, minimum, require, unify
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.arguments import Ints, common_dtype
+from foreshape.onnx.ops.windows import SAME, read_windows
+from foreshape.registry import op
+from foreshape.rules.window import convolution, convolution_channels
+from foreshape.types import Shape, Tensor
+
+
+def _shapes(x: Tensor, w: Tensor, kernel_shape: Ints) -> tuple[Shape, Shape]:
+    """Those of the input and the weight, where either, or the attribute, gives the rank."""
+    rank = len(kernel_shape) + 2 if kernel_shape else x.rank if w.shape is None else w.rank
+    if rank < 3:
+        raise ShapeError(f"the weight must have at least three axes, and is {w}")
+    source, weight = x.of_rank(rank), w.of_rank(rank, "the weight")
+    if kernel_shape and weight[2:] != kernel_shape:
+        kernel = [
+            unify(a, b, "kernel_shape differs from the weight") for a, b in zip(kernel_shape, weight[2:])
+        ]
+        weight = (*weight[:2], *kernel)
+    return source, weight
+
+
+@op("Conv")
+def conv(
+    x: Tensor, w: Tensor, b: Tensor | None = None, *,
+    auto_pad: str, group: int, kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+) -> Tensor:  # fmt: skip
+    source, weight = _shapes(x, w, kernel_shape)
+    windows = read_windows(weight[2:], strides, dilations, pads, auto_pad)
+    if auto_pad not in SAME:
+        return Tensor(common_dtype(x, w), convolution(source, weight, b, windows, group))
+    channels = convolution_channels(source[1], weight, b, group, transposed=False)
+    space = [ceil_divide(size, window.stride) for size, window in zip(source[2:], windows)]
+    return Tensor(common_dtype(x, w), (source[0], channels, *space))
+
+
+@op("ConvTranspose")
+def conv_transpose(
+    x: Tensor, w: Tensor, b: Tensor | None = None, *,
+    auto_pad: str, group: int, kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+    output_padding: Ints = (), output_shape: Ints = (),
+) -> Tensor:  # fmt: skip
+    source, weight = _shapes(x, w, kernel_shape)
+    windows = read_windows(weight[2:], strides, dilations, pads, auto_pad)
+    channels = convolution_channels(source[1], weight, b, group, transposed=True)
+    extras = output_padding or (0,) * len(windows)
+    if len(extras) != len(windows) or (output_shape and len(output_shape) not in (len(windows), len(source))):
+        raise ShapeError(f"output_padding or output_shape does not fit a window of {len(windows)} axes")
+    space: list[Dim] = list(output_shape[-len(windows) :])
+    for size, window, extra in () if output_shape else zip(source[2:], windows, extras):
+        spread = window.spread(size, extra)
+        # onnxruntime never pads negatively, so a kernel shorter than the stride falls short of size * stride.
+        space.append(minimum(spread, size * window.stride) if auto_pad in SAME else spread)
+        require(at_least(space[-1], 1), "the output would be empty", size)
+    return Tensor(common_dtype(x, w), (source[0], channels, *space))

@@ -1,0 +1,67 @@
+"""Operators that make a tensor from sizes, or sizes from a tensor."""
+
+from foreshape.dims import Dim, unknown
+from foreshape.errors import ShapeError, Undecided
+from foreshape.onnx.dtypes import dtype_of
+from foreshape.onnx.ops.arguments import Ints, common_dtype
+from foreshape.registry import op
+from foreshape.rules.creation import arange, fill
+from foreshape.rules.values import uniform
+from foreshape.types import Tensor
+
+
+@op("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    if x.shape is None:
+        return Tensor("int64", (unknown("the rank of a tensor is unknown", "rank"),))
+    sizes = x.shape[start:end]
+    return Tensor("int64", (len(sizes),), sizes)
+
+
+@op("Size")
+def size_of(x: Tensor) -> Tensor:
+    return Tensor("int64", (), None if x.shape is None and x.unranked_count is None else (x.count,))
+
+
+def target_sizes(shape: Tensor) -> tuple[Dim, ...]:
+    """The elements of an input that holds a shape."""
+    if shape.shape is not None and len(shape.shape) > 1:
+        raise ShapeError(f"a shape must have one axis, and is {shape}")
+    return shape.elements
+
+
+@op("ConstantOfShape", needs=(0,), carries=True)
+def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
+    value = value or Tensor("float32", (1,), (0.0,))
+    if shape.value is None:
+        return Tensor(value.dtype)
+    return fill(value.dtype, target_sizes(shape), uniform(value))
+
+
+@op("Range", needs="all", carries=True)
+def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    dtype = common_dtype(start, limit, delta)
+    try:
+        return arange(dtype, start.item(), limit.item(), delta.item())
+    except Undecided:
+        return Tensor(dtype, (unknown("the ends of a range are data", "range"),))
+
+
+@op("RandomNormal", "RandomUniform", random=True)
+def random(*, shape: Ints, dtype: int) -> Tensor:
+    return Tensor(dtype_of(dtype), shape)
+
+
+@op("RandomNormalLike", "RandomUniformLike", "Bernoulli", random=True)
+def like(x: Tensor, *, dtype: int = 0) -> Tensor:
+    return x.with_dtype(dtype_of(dtype) if dtype else x.dtype)
+
+
+@op("EyeLike")
+def eye_like(x: Tensor, *, dtype: int = 0) -> Tensor:
+    return like(Tensor(x.dtype, x.of_rank(2)), dtype=dtype)
+
+
+@op("Multinomial", random=True)
+def multinomial(x: Tensor, *, dtype: int, sample_size: int) -> Tensor:
+    return Tensor(dtype_of(dtype), (x.of_rank(2)[0], sample_size))

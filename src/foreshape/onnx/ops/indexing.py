@@ -1,0 +1,128 @@
+"""Slicing, gathering and scattering."""
+
+from typing import Final
+
+from foreshape.dims import Dim, assume, at_least, equal, proves, require, unify, unknown
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.arguments import Ints, is_known, numbers, sizes
+from foreshape.registry import op
+from foreshape.rules import gathering
+from foreshape.rules.elementwise import cast
+from foreshape.rules.slicing import Cut, backward_cut, cut, forward_cut
+from foreshape.rules.values import normalize_axes, normalize_axis
+from foreshape.types import Tensor
+
+_INT32_MAX: Final = 2**31 - 1
+_INT64_MAX: Final = 2**63 - 1
+
+
+def _is_beyond(bound: Dim, size: Dim) -> bool:
+    """Whether a bound is a sentinel for "past the end", on either side."""
+    if not isinstance(bound, int) or abs(bound) < _INT32_MAX:
+        return False
+    if isinstance(size, int):
+        return abs(bound) > size
+    if abs(bound) < 1 << 62 and not proves(at_least(_INT32_MAX, size)):
+        assume(f"{size} is below 2**31, so that a bound of {bound} is past its end")
+    return True
+
+
+def _cut(size: Dim, start: Dim, stop: Dim, step: Dim) -> Cut:
+    if step == 0:
+        raise ShapeError("a step cannot be 0")
+    if not isinstance(step, int):
+        return Cut(None, unknown("the step of a slice is not a fixed number", high=size))
+    start_is_beyond, stop_is_beyond = _is_beyond(start, size), _is_beyond(stop, size)
+    if step > 0:
+        if (start_is_beyond and start > 0) or (stop_is_beyond and stop < 0):
+            return Cut(0, 0)
+        return forward_cut(size, 0 if start_is_beyond else start, None if stop_is_beyond else stop, step)
+    # onnxruntime reads the greatest int as "to the front" too.
+    to_front = stop in (_INT32_MAX, _INT64_MAX) or (stop_is_beyond and stop < 0)
+    if stop_is_beyond and not to_front:
+        return Cut(0, 0)
+    first = start if not start_is_beyond else None if start > 0 else 0
+    return backward_cut(size, first, None if to_front else stop, step)
+
+
+@op("Slice", needs=(1, 2, 3, 4), carries=True)
+def slice_(
+    x: Tensor,
+    starts: Tensor | Ints,
+    ends: Tensor | Ints,
+    axes: Tensor | Ints | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    shape = x.dims
+    if not is_known(axes) or any(
+        isinstance(each, Tensor) and each.value is None for each in (starts, ends, steps)
+    ):
+        return Tensor(x.dtype, [unknown("the bounds of a slice are data", high=size) for size in shape])
+    begins, stops = sizes(starts), sizes(ends)
+    listed = normalize_axes(numbers(axes) or range(len(begins)), len(shape))
+    strides = sizes(steps) or (1,) * len(begins)
+    if not len(begins) == len(stops) == len(strides) == len(listed) == len(set(listed)):
+        raise ShapeError("starts, ends, axes and steps must have one item for each of distinct axes")
+    return cut(x, {axis: _cut(shape[axis], *bounds) for axis, *bounds in zip(listed, begins, stops, strides)})
+
+
+@op("Gather", carries=True)
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return gathering.gather(x, indices, axis)
+
+
+@op("GatherElements", carries=True)
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return gathering.gather_along(x, indices, axis)
+
+
+@op("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    return gathering.gather_points(x, indices, batch_dims)
+
+
+@op("Scatter", "ScatterElements")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
+    if indices.shape is not None:
+        for size, given in zip(indices.shape, updates.of_rank(indices.rank, "the updates")):
+            unify(size, given, "the updates differ in shape from the indices")
+        gathering.gather_along(x, indices, axis)
+    return x.bare
+
+
+@op("ScatterND", carries=True)
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    if x.shape is not None and indices.shape and isinstance(indices.shape[-1], int):
+        expected = gathering.gather_points(x, indices).dims
+        for size, given in zip(expected, updates.of_rank(len(expected), "the updates")):
+            unify(size, given, "the updates do not fit the indices and the data")
+    if (
+        reduction != "none"
+        or x.value is None
+        or updates.value is None
+        or not is_known(indices)
+        or x.rank != 1
+    ):
+        return x.bare
+    written = dict(zip([index % len(x.value) for index in indices.elements], updates.value))
+    if len(written) < len(updates.value):
+        return x.bare  # which of two writes to one place wins is not defined
+    return Tensor(x.dtype, x.shape, [written.get(index, old) for index, old in enumerate(x.value)])
+
+
+@op("OneHot", needs=(1,))
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    shape = list(indices.dims)
+    classes = None if depth.value is None else cast(depth, "int64").value
+    size = classes[0] if classes else unknown("the depth is data")
+    require(at_least(size, 1), "the depth must be positive", size)
+    shape.insert(normalize_axis(axis, len(shape) + 1), size)
+    return Tensor(values.dtype, shape)
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int) -> Tensor:
+    if x.shape is not None:
+        batch, (count,) = x.shape[normalize_axis(batch_axis, x.rank)], lengths.of_rank(1, "the lengths")
+        require(equal(batch, count), "there must be one length for each item of the batch", count, batch)
+    return x.bare

@@ -1,0 +1,124 @@
+"""Operators that rearrange, join or repeat elements."""
+
+from foreshape.dims import Dim, at_least, ceil_divide, equal, product, require, unknown
+from foreshape.errors import ShapeError, Undecided
+from foreshape.onnx.ops.arguments import Ints, common_dtype, is_known, numbers, sizes
+from foreshape.onnx.ops.creation import target_sizes
+from foreshape.registry import op
+from foreshape.rules import reshaping, slicing
+from foreshape.rules.elementwise import expand
+from foreshape.rules.values import normalize_axes, normalize_axis, rearranged
+from foreshape.types import Tensor
+
+
+def _of_unknown_sizes(dtype: str, rank: int, cause: str) -> Tensor:
+    return Tensor(dtype, [unknown(cause) for _ in range(rank)])
+
+
+def _reranked(x: Tensor, axes: Tensor, change: int) -> Tensor:
+    """`x` with axes added or dropped at places that are data."""
+    if not isinstance(axes.count, int) or x.rank + change * axes.count < 0:
+        raise Undecided("the number of axes is data")
+    return _of_unknown_sizes(x.dtype, x.rank + change * axes.count, "the axes are data")
+
+
+@op("Squeeze", needs=(1,), carries=True)
+def squeeze(x: Tensor, axes: Tensor | Ints | None = None) -> Tensor:
+    if x.shape is None:
+        return x
+    if isinstance(axes, Tensor) and not is_known(axes):
+        return _reranked(x, axes, -1)
+    listed = numbers(axes)
+    return reshaping.squeeze(x, listed) if listed else reshaping.squeeze_all(x)
+
+
+@op("Unsqueeze", needs=(1,), carries=True)
+def unsqueeze(x: Tensor, axes: Tensor | Ints) -> Tensor:
+    if x.shape is None:
+        return x
+    if isinstance(axes, Tensor) and not is_known(axes):
+        return _reranked(x, axes, 1)
+    return reshaping.unsqueeze(x, numbers(axes))
+
+
+@op("Flatten", carries=True)
+def flatten(x: Tensor, *, axis: int) -> Tensor:
+    if x.shape is None:
+        return _of_unknown_sizes(x.dtype, 2, "the input's shape is unknown")
+    axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
+    return rearranged(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@op("Transpose", carries=True)
+def transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
+    return reshaping.transpose(x, perm or range(x.rank)[::-1])
+
+
+@op("Expand", needs=(1,), carries=True)
+def expand_(x: Tensor, shape: Tensor) -> Tensor:
+    return expand(x, target_sizes(shape))
+
+
+@op("Tile", since=6, needs=(1,), carries=True)
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    return slicing.tile(x, target_sizes(repeats))
+
+
+@op("Concat", since=4, carries=True)
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    joined = slicing.concatenate(parts, axis)
+    dtype = common_dtype(*parts)
+    return joined if joined.dtype == dtype else joined.with_dtype(dtype)
+
+
+@op("Split", since=2, needs=(1,), carries=True)
+def split(
+    x: Tensor, split: Tensor | Ints | None = None, *, axis: int, num_outputs: int = 0, outputs: int
+) -> list[Tensor]:
+    size = x.dims[normalize_axis(axis, x.rank)]
+    lengths: list[Dim] = list(sizes(split))
+    if not lengths and num_outputs:
+        each = ceil_divide(size, num_outputs)
+        lengths = [*[each] * (num_outputs - 1), size - each * (num_outputs - 1)]
+    elif not lengths:
+        require(equal(size % outputs, 0), "the axis does not split evenly", size, outputs)
+        lengths = [size // outputs] * outputs
+    if len(lengths) != outputs:
+        raise ShapeError(f"it splits into {len(lengths)} parts, and has {outputs} outputs")
+    return slicing.split(x, axis, lengths)
+
+
+@op("Pad", since=2, needs=(1, 3))
+def pad(
+    x: Tensor, pads: Tensor | Ints, fill: Tensor | None = None, axes: Tensor | None = None, *, mode: str
+) -> Tensor:
+    amounts = sizes(pads)
+    if x.shape is None and axes is None:
+        return _of_unknown_sizes(x.dtype, len(amounts) // 2, "the input's shape is unknown")
+    if not is_known(axes):
+        return _of_unknown_sizes(x.dtype, x.rank, "the axes are data")
+    padded = range(x.rank) if axes is None else normalize_axes(numbers(axes), x.rank)
+    if len(amounts) != 2 * len(padded):
+        raise ShapeError(f"{len(amounts)} pads do not fit {len(padded)} axes")
+    return slicing.pad(x, dict(zip(padded, zip(amounts, amounts[len(padded) :]))))
+
+
+def _block(blocksize: int) -> int:
+    require(at_least(blocksize, 1), "the block size must be positive")
+    return blocksize
+
+
+@op("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int) -> Tensor:
+    batch, channels, height, width = x.of_rank(4)
+    area = _block(blocksize) ** 2
+    require(equal(channels % area, 0), "the block's area must divide the channels", channels, area)
+    return Tensor(x.dtype, (batch, channels // area, height * blocksize, width * blocksize))
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
+    batch, channels, height, width = x.of_rank(4)
+    for size in (height, width):
+        require(equal(size % _block(blocksize), 0), "the block must divide height and width", size, blocksize)
+    return Tensor(x.dtype, (batch, channels * blocksize**2, height // blocksize, width // blocksize))

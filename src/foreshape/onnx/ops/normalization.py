@@ -1,0 +1,75 @@
+"""Normalisations."""
+
+from foreshape.dims import equal, product, require
+from foreshape.errors import ShapeError
+from foreshape.onnx.dtypes import dtype_of
+from foreshape.registry import op
+from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.values import normalize_axis
+from foreshape.types import Tensor
+
+
+def _require_per_channel(x: Tensor, *parameters: Tensor) -> None:
+    channels = None if x.shape is None else x.shape[1] if len(x.shape) > 1 else 1
+    for parameter in parameters:
+        if channels is not None and parameter.shape is not None:
+            (length,) = parameter.of_rank(1, "a parameter")
+            require(
+                equal(length, channels), "a parameter must have one item for each channel", length, channels
+            )
+
+
+@op("BatchNormalization", optional_outputs=True)
+def batch_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, spatial: int = 1
+) -> list[Tensor]:
+    if spatial:
+        _require_per_channel(x, scale, bias, mean, variance)
+    return [x.bare, *[mean.bare] * 4]
+
+
+@op("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    if x.shape is not None and x.rank < 3:
+        raise ShapeError(f"the input must have at least three axes, and is {x}")
+    _require_per_channel(x, scale, bias)
+    return x.bare
+
+
+@op("GroupNormalization")
+def group_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int) -> Tensor:
+    if x.shape is not None:
+        if x.rank < 2 or num_groups < 1:
+            raise ShapeError(f"cannot divide {x} into {num_groups} groups")
+        require(
+            equal(x.shape[1] % num_groups, 0), "the groups must divide the channels", x.shape[1], num_groups
+        )
+    return x.bare
+
+
+@op("LayerNormalization", optional_outputs=True)
+def layer_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, stash_type: int = 1, outputs: int
+) -> list[Tensor]:
+    """onnxruntime serves it before opset 17 too, so the defaults stand here."""
+    if x.shape is None:
+        return [x.bare, *[Tensor(dtype_of(stash_type))] * 2]
+    axis = normalize_axis(axis, x.rank)
+    for parameter in (scale, bias):
+        if parameter and parameter.shape is not None and parameter.shape != x.shape[axis:]:
+            flat = len(parameter.shape) == 1 and parameter.shape[0] == product(x.shape[axis:])
+            require_stretches(() if flat else parameter.shape, x.shape, "the scale or bias")
+    if outputs == 1:
+        return [x.bare]
+    statistic = Tensor(dtype_of(stash_type), (*x.shape[:axis], *[1] * (x.rank - axis)))
+    return [x.bare, statistic, statistic]
+
+
+@op("RMSNormalization")
+def rms_normalization(x: Tensor, scale: Tensor, *, axis: int) -> Tensor:
+    return layer_normalization(x, scale, axis=axis, outputs=1)[0].with_dtype(scale.dtype)
+
+
+@op("LRN", "MeanVarianceNormalization")
+def parameterless(x: Tensor) -> Tensor:
+    return x.bare

@@ -1,0 +1,64 @@
+"""Pooling, as onnxruntime computes it."""
+
+from foreshape.dims import (
+    Dim,
+    any_of,
+    at_least,
+    ceil_divide,
+    divide_toward_zero,
+    equal,
+    proves,
+    require,
+)
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.arguments import Ints
+from foreshape.onnx.ops.windows import SAME, read_windows
+from foreshape.registry import op
+from foreshape.rules.window import Window
+from foreshape.types import Shape, Tensor
+
+
+def _require_filled(shape: Shape) -> None:
+    for size in shape[1:]:
+        if not proves(filled := at_least(size, 1)):
+            require(any_of(filled, equal(shape[0], 0)), "only the batch of a pool's input may be empty", size)
+
+
+def _positions(size: Dim, window: Window, auto_pad: str, ceil_mode: int) -> Dim:
+    if auto_pad in SAME:
+        if window.dilation == 1:
+            return ceil_divide(size, window.stride)
+        # onnxruntime pads for the undilated kernel.
+        padding = (ceil_divide(size, window.stride) - 1) * window.stride + window.kernel - size
+        before = divide_toward_zero(padding + (auto_pad == "SAME_LOWER"), 2)
+        window = window._replace(before=before, after=padding - before)
+    # Unlike a convolution, it runs on an input shorter than the window, and rounds toward zero there.
+    slack = window.slack(size)
+    if ceil_mode:
+        count = window.count_rounding_up(size)
+        require(at_least(count, 0), "the input is too short for the window", size, window.reach)
+        return count
+    require(
+        at_least(slack, 1 - 2 * window.stride), "the input is too short for the window", size, window.reach
+    )
+    return divide_toward_zero(slack, window.stride) + 1
+
+
+@op("MaxPool", "AveragePool", "LpPool", optional_outputs=True)
+def pool(
+    x: Tensor, *,
+    kernel_shape: Ints, auto_pad: str, ceil_mode: int = 0, strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    source = x.of_rank(len(kernel_shape) + 2)
+    _require_filled(source)
+    windows = read_windows(kernel_shape, strides, dilations, pads, auto_pad)
+    shape = (*source[:2], *[_positions(size, w, auto_pad, ceil_mode) for size, w in zip(source[2:], windows)])
+    return Tensor(x.dtype, shape), Tensor("int64", shape)
+
+
+@op("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def global_pool(x: Tensor) -> Tensor:
+    if x.rank < 3:
+        raise ShapeError(f"the input must have at least three axes, and is {x}")
+    _require_filled(x.dims)
+    return Tensor(x.dtype, (*x.dims[:2], *[1] * (x.rank - 2)))

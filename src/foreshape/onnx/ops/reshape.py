@@ -1,0 +1,89 @@
+"""Reshape, whose target gives 0 and -1 meanings of their own."""
+
+from collections.abc import Sequence
+from math import prod
+
+from foreshape.dims import (
+    Dim,
+    Expr,
+    assume,
+    at_least,
+    choose,
+    current,
+    equal,
+    proves,
+    require,
+    unequal,
+    unknown,
+)
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.creation import target_sizes
+from foreshape.registry import op
+from foreshape.rules.reshaping import reshape
+from foreshape.types import Tensor
+
+
+@op("Reshape", since=5, needs=(1,), carries=True)
+def reshape_(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    if shape.value is None:
+        return Tensor(x.dtype, unranked_count=x.unranked_count if x.shape is None else x.count)
+    stated = target_sizes(shape)
+    if stated.count(-1) > 1:
+        raise ShapeError(f"the target {list(stated)} has more than one -1")
+    inferred = stated.index(-1) if -1 in stated else None
+    target = [
+        -1 if size == -1 else _meant(x, axis, size, allowzero, inferred) for axis, size in enumerate(stated)
+    ]
+    if x.shape is None and x.unranked_count is None:
+        return Tensor(
+            x.dtype, [unknown("the input's shape is unknown") if size == -1 else size for size in target]
+        )
+    if inferred is not None:
+        if allowzero and 0 in target:
+            return _beside_zeros(x, target, inferred)
+        for axis, size in enumerate(target):
+            if axis != inferred and not proves(filled := at_least(size, 1)):
+                if allowzero or not (stated[axis] == 0 or axis >= len(x.shape or ()) or size == x.dims[axis]):
+                    assume(f"{size} is not 0, beside a -1 in a Reshape")
+                else:
+                    require(filled, "a -1 cannot be worked out beside a size of 0", size)
+    return reshape(x, target, inferred)
+
+
+def _meant(x: Tensor, axis: int, size: Dim, allowzero: int, inferred: int | None) -> Dim:
+    """The size that one element of the target stands for."""
+    if isinstance(size, Expr) and inferred is None and not proves(at_least(size, 0)):
+        return unknown("an element of the target may be -1 or 0")
+    if allowzero or (size != 0 and isinstance(size, int)) or proves(at_least(size, 1)):
+        return size
+    if x.shape is None:
+        return unknown("a 0 copies a size of an input whose shape is unknown")
+    if axis >= len(x.shape):
+        require(unequal(size, 0), f"a 0 copies axis {axis}, which {x} lacks")
+        return size
+    copied = x.shape[axis]
+    if size in (0, copied):
+        return copied
+    if _empties(size, x.shape):
+        assume(f"{size} is not 0, which a Reshape would read as 'copy'")
+        return size
+    return choose(unequal(size, 0), size, copied)
+
+
+def _empties(size: Dim, shape: Sequence[Dim]) -> bool:
+    """Whether a tensor of this shape is empty whenever the size is 0."""
+    if size in shape:
+        return True
+    facts = current().facts.given(equal(size, 0))
+    return facts is None or facts.proves(equal(prod(shape), 0))
+
+
+def _beside_zeros(x: Tensor, target: list[Dim], inferred: int) -> Tensor:
+    """With allowzero, onnxruntime works a -1 out from the sizes that are not 0."""
+    require(equal(x.count, 0), f"{x} does not have the elements to fill {target}")
+    if x.is_symbolic or any(isinstance(size, Expr) for size in target):
+        target[inferred] = unknown("a -1 stands beside a 0")
+        return Tensor(x.dtype, target)
+    filled = Tensor(x.dtype, [size or 1 for size in x.dims])
+    target[inferred] = reshape(filled, [size or 1 for size in target], inferred).dims[inferred]
+    return Tensor(x.dtype, target)

@@ -1,0 +1,90 @@
+"""Resize and Upsample, whose sizes onnxruntime works out in float32."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from math import ceil, floor
+from typing import Any
+
+from foreshape.dims import Dim, at_least, require, unknown
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.arguments import Ints
+from foreshape.registry import op
+from foreshape.rules import elements
+from foreshape.rules.values import normalize_axes
+from foreshape.types import Element, Tensor
+
+
+def _float32(element: Element | None) -> Element | None:
+    return elements.fit(element, "float32")
+
+
+def _as_float32(size: Dim) -> Element | None:
+    return _float32(elements.cast(size, "int64", "float32"))
+
+
+def _scaled(size: Dim, scale: Element | None) -> Dim:
+    """float32(size) * scale, truncated."""
+    if isinstance(scale, float) and scale <= 0:
+        raise ShapeError(f"a scale must be positive, not {scale}")
+    if scale == 1 and not isinstance(size, int):
+        return size
+    if scale is None:
+        return unknown("the scales are data", "resized")
+    product = _float32(elements.multiply(_as_float32(size), scale))
+    whole = None if product is None else elements.cast(product, "float32", "int64")
+    if isinstance(whole, Dim):
+        return whole
+    low = high = None
+    if isinstance(scale, float) and scale < 1 << 20:
+        low, high = (size * rounding(Fraction(scale) * 64) // 64 for rounding in (floor, ceil))
+        low, high = (low, high) if scale < 1 else (size, high + 1)
+    cause = "float rounding decides it"
+    return unknown(cause, "resized", low=low, high=high, same_for=("scaled", size, scale))
+
+
+def _keeping_aspect(source: Sequence[Dim], box: Sequence[Dim], policy: str) -> list[Dim]:
+    """One scale for every axis: the least or the greatest that reaches the box."""
+    if policy not in ("not_larger", "not_smaller"):
+        raise ShapeError(f"keep_aspect_ratio_policy cannot be {policy!r}")
+    if all(isinstance(size, int) and size for size in (*source, *box)):
+        ratios: list[Any] = [
+            _float32(elements.divide(_as_float32(b), _as_float32(s))) for s, b in zip(source, box)
+        ]
+        scale = min(ratios) if policy == "not_larger" else max(ratios)
+        products: list[Any] = [_float32(elements.multiply(_as_float32(size), scale)) for size in source]
+        return [floor(product + 0.5) for product in products]
+    return [unknown("float rounding decides it", "resized") for _ in source]
+
+
+@op("Resize", since=11, needs=(2, 3))
+def resize(
+    x: Tensor, roi: Tensor | None = None, scales: Tensor | None = None, sizes: Tensor | None = None, *,
+    axes: Ints = (), keep_aspect_ratio_policy: str = "stretch",
+) -> Tensor:  # fmt: skip
+    given = sizes if sizes is not None and sizes.shape != (0,) else scales
+    if given is None or given.shape == (0,):
+        raise ShapeError("it needs either scales or sizes")
+    length = given.shape[0] if given.shape else None
+    shape = list(x.of_rank(length) if isinstance(length, int) and x.shape is None and not axes else x.dims)
+    resized = normalize_axes(axes, len(shape)) or range(len(shape))
+    if given.value is not None and len(given.value) != len(resized):
+        raise ShapeError(f"{len(given.value)} scales or sizes do not fit {len(resized)} axes")
+    source = [shape[axis] for axis in resized]
+    if given is not sizes or given.value is None:
+        target = list(map(_scaled, source, given.value or [None] * len(source)))
+    elif keep_aspect_ratio_policy == "stretch":
+        target = list(given.value)
+    else:
+        target = _keeping_aspect(source, given.value, keep_aspect_ratio_policy)
+    for axis, size in zip(resized, target):
+        require(at_least(size, 0), "a size to resize to is negative", size)
+        shape[axis] = size
+    return Tensor(x.dtype, shape)
+
+
+@op("Resize", until=11, needs=(1,))
+@op("Upsample", since=7, needs=(1,))
+def upsample(x: Tensor, scales: Tensor | tuple[float, ...]) -> Tensor:
+    return resize(
+        x, None, scales if isinstance(scales, Tensor) else Tensor("float32", (len(scales),), scales)
+    )

@@ -1,0 +1,239 @@
+"""Read a ModelProto into the light graph, touching each field once and no weight."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Final
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, defs
+
+import foreshape.onnx.ops  # noqa: F401  (registers the rules)
+from foreshape.dims import Dim, symbol
+from foreshape.engine.body import BODY_COST, MAX_EXPANSION, MAX_NESTING
+from foreshape.errors import ModelError, UsageError
+from foreshape.graph import BLANK, Call, Graph, Node
+from foreshape.onnx.attributes import decode_attribute
+from foreshape.onnx.calls import FunctionCall, OnnxCall, qualified
+from foreshape.onnx.constants import ConstantReader, header_of_sparse, held_by, load_array
+from foreshape.onnx.type_protos import read_type
+from foreshape.types import ANYTHING, Type
+
+_FIRST_IR_WITH_DEFAULTS: Final = 4
+
+
+class OnnxGraph(Graph):
+    def __init__(self, proto: GraphProto | FunctionProto, folder: Path | None) -> None:
+        super().__init__({}, {}, [], [])
+        self.proto = proto
+        self.folder = folder  # where external data lies
+        self.sources: dict[str, TensorProto] = {}  # of the constants: initializers, and Constant nodes
+        self.initializers: list[str] = []
+        self.defaults: list[str] = []  # initializers that are inputs too, and so are not constants
+
+    def load(self, constant: str) -> Any:
+        return load_array(self.sources[constant], self.folder)
+
+    def declared(self, name: str) -> Type | None:
+        found = read_type(self._declarations[name]) if name in self._declarations else ANYTHING
+        return None if found is ANYTHING else found
+
+    @cached_property
+    def _declarations(self) -> dict[str, Any]:
+        outputs = self.proto.output if isinstance(self.proto, GraphProto) else ()
+        return {
+            value.name: value.type for value in (*self.proto.value_info, *outputs) if value.HasField("type")
+        }
+
+    def captures(self) -> list[str]:
+        """The tensors that it reads from the graphs around it."""
+        own = {"", *self.inputs, *self.constants, *self.producers}
+        read = [name for node in self.nodes for name in node.inputs] + self.outputs
+        return [name for name in dict.fromkeys(read) if name not in own]
+
+
+def read_model(model: ModelProto, *, folder: Path | None = None, freeze: bool = False) -> OnnxGraph:
+    """With `freeze`, an initializer that is also an input counts as a constant."""
+    if not model.HasField("graph"):
+        raise UsageError("the model has no graph")
+    reader = _Reader(model, folder)
+    scope = _Scope(reader, _opsets(model), {})
+    graph = scope.read_graph(model.graph, freeze or model.ir_version < _FIRST_IR_WITH_DEFAULTS)
+    graph.inputs = _name_placeholders(model.graph, graph.inputs)
+    known = defs.onnx_opset_version()
+    if scope.opsets.get("", 0) > known:
+        graph.caveats.append(
+            f"opset {scope.opsets['']} is newer than the newest known, {known}; its operators are taken to be unchanged"
+        )
+    return graph
+
+
+def _opsets(holder: ModelProto | FunctionProto) -> dict[str, int]:
+    return {"" if each.domain == "ai.onnx" else each.domain: each.version for each in holder.opset_import}
+
+
+def _name_placeholders(proto: GraphProto, inputs: dict[str, Type]) -> dict[str, Type]:
+    """Give each size that has no name one of its own, from its input and axis."""
+    blank = symbol(BLANK)
+    unnamed = {name for name, each in inputs.items() if blank in each.sizes()}
+    taken = {str(size) for each in inputs.values() for size in each.sizes()} if unnamed else set()
+    for value in proto.input if unnamed else ():
+        if value.name in unnamed:
+            stem = re.sub(r"\W|^(?=\d)", "_", value.name, flags=re.ASCII)
+
+            def name_for(axis: int | str, stem: str = stem) -> Dim:
+                name = f"{stem}_{axis}"
+                while name in taken:
+                    name += "_"
+                taken.add(name)
+                return symbol(name)
+
+            inputs[value.name] = read_type(value.type, name_for)
+    return inputs
+
+
+class _Reader:
+    """What all the graphs and functions of one model share."""
+
+    def __init__(self, model: ModelProto, folder: Path | None) -> None:
+        self.folder = folder
+        self.constants = ConstantReader()
+        self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self.function_calls: dict[tuple[Any, ...], Call] = {}
+        self.open_functions: list[FunctionProto] = []
+        self.expanded = 0
+
+
+class _Scope:
+    """Reads the main graph or one function's body, and the subgraphs within it."""
+
+    def __init__(
+        self, reader: _Reader, opsets: dict[str, int], arguments: Mapping[str, AttributeProto]
+    ) -> None:
+        self.opsets = opsets
+        self._reader = reader
+        self._arguments = arguments  # what reference attributes refer to
+        self._calls: dict[Any, Call] = {}
+
+    def read_graph(self, proto: GraphProto, freeze: bool = True) -> OnnxGraph:
+        graph = OnnxGraph(proto, self._reader.folder)
+        weights = [*proto.initializer, *map(header_of_sparse, proto.sparse_initializer)]
+        graph.sources = {weight.name: weight for weight in weights}
+        if len(graph.sources) < len(weights):
+            names = [weight.name for weight in weights]
+            raise ModelError(
+                f'the tensor "{next(n for n in names if graph.sources.pop(n, None) is None)}" is defined twice'
+            )
+        for value in proto.input:
+            name = value.name
+            if name in graph.inputs:
+                raise ModelError(f'the input "{name}" is defined twice')
+            if name in graph.sources:
+                if freeze:
+                    continue
+                graph.defaults.append(name)
+                del graph.sources[name]
+            graph.inputs[name] = read_type(value.type)
+        graph.initializers = list(graph.sources)
+        graph.outputs = [value.name for value in proto.output]
+        self._read_nodes(graph, proto.node)
+        return graph
+
+    def _read_nodes(self, graph: OnnxGraph, protos: Iterable[NodeProto]) -> None:
+        calls, sources, add = self._calls, graph.sources, graph.nodes.append
+        in_function = bool(self._reader.open_functions)
+        has_overloads = bool(self._reader.functions)
+        for proto in protos:
+            op_type, domain, attributes, outputs = (
+                proto.op_type,
+                proto.domain,
+                proto.attribute,
+                proto.output[:],
+            )
+            if in_function:
+                attributes = self._resolved(attributes)
+            if op_type == "Constant" and domain in ("", "ai.onnx"):
+                if len(attributes) != 1 or len(outputs) != 1:
+                    raise ModelError(f'node "{proto.name}" (Constant) must have one attribute and one output')
+                if outputs[0] in sources or outputs[0] in graph.inputs:
+                    raise ModelError(f'the tensor "{outputs[0]}" is defined twice')
+                sources[outputs[0]] = held_by(attributes[0])
+                continue
+            key: tuple[Any, ...] = (op_type, domain, len(outputs), has_overloads and proto.overload)
+            if attributes:
+                key += tuple(map(_identity, attributes[:]))
+            call = calls.get(key)
+            if call is None:
+                call = self._read_call(proto, attributes, key)
+                if isinstance(call, OnnxCall) and call.bodies:
+                    add(Node(call, [*proto.input, *call.captures], outputs, proto))
+                    continue
+                calls[key] = call
+            add(Node(call, proto.input[:], outputs, proto))
+        graph.constants = dict(zip(sources, map(self._reader.constants.type_of, sources.values())))
+
+    def _resolved(self, attributes: Iterable[AttributeProto]) -> Any:
+        """With each reference replaced by the caller's attribute, or dropped if the caller gave none."""
+        resolved = []
+        for attribute in attributes:
+            if not attribute.ref_attr_name:
+                resolved.append(attribute)
+            elif attribute.ref_attr_name in self._arguments:
+                resolved.append(AttributeProto())
+                resolved[-1].CopyFrom(self._arguments[attribute.ref_attr_name])
+                resolved[-1].name = attribute.name
+        return resolved
+
+    def _read_call(
+        self, proto: NodeProto, attributes: Iterable[AttributeProto], key: tuple[Any, ...]
+    ) -> Call:
+        op_type, domain, output_count, *_ = key
+        function = self._reader.functions.get((domain, op_type, proto.overload))
+        if function is not None:
+            if key not in self._reader.function_calls:
+                body = self._read_function(function, attributes)
+                self._reader.function_calls[key] = FunctionCall(
+                    qualified(domain, op_type), body, output_count
+                )
+            return self._reader.function_calls[key]
+        domain = "" if domain == "ai.onnx" else domain
+        if not domain and "" not in self.opsets:
+            raise UsageError("the model imports no opset for the default domain")
+        values, kinds, bodies = {}, {}, []
+        for attribute in attributes:
+            name = attribute.name
+            kinds[name] = attribute.type
+            if kinds[name] == AttributeProto.GRAPH:
+                bodies.append(self.read_graph(attribute.g))
+                values[name] = bodies[-1]
+            else:
+                values[name] = decode_attribute(attribute)
+        call = OnnxCall(domain, op_type, self.opsets.get(domain, 1), values, output_count, kinds)
+        if bodies:
+            call.bodies = bodies
+            call.captures = list(dict.fromkeys(name for body in bodies for name in body.captures()))
+        return call
+
+    def _read_function(self, function: FunctionProto, attributes: Iterable[AttributeProto]) -> OnnxGraph:
+        reader = self._reader
+        if any(function is each for each in reader.open_functions):
+            raise ModelError(f"the function {qualified(function.domain, function.name)} calls itself")
+        if len(reader.open_functions) >= MAX_NESTING:
+            raise UsageError(f"subgraphs and functions nest deeper than the limit of {MAX_NESTING}")
+        reader.expanded += len(function.node) + BODY_COST
+        if reader.expanded > MAX_EXPANSION:
+            raise UsageError(f"subgraphs and functions expand past the limit of {MAX_EXPANSION:,} nodes")
+        arguments = {each.name: each for each in (*function.attribute_proto, *attributes)}
+        body = OnnxGraph(function, reader.folder)
+        body.inputs, body.outputs = dict.fromkeys(function.input, ANYTHING), list(function.output)
+        reader.open_functions.append(function)
+        _Scope(reader, self.opsets | _opsets(function), arguments)._read_nodes(body, function.node)
+        reader.open_functions.pop()
+        return body
+
+
+def _identity(attribute: AttributeProto) -> object:
+    """Equal for equal attributes. A subgraph is not serialised, since it may hold weights."""
+    return object() if attribute.type == AttributeProto.GRAPH else attribute.SerializeToString()

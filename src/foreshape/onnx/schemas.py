@@ -1,0 +1,118 @@
+"""What `onnx.defs` says of an operator: its counts, attributes, defaults and dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Final
+
+from onnx import defs
+
+from foreshape.errors import ShapeError
+from foreshape.onnx.attributes import decode_attribute
+from foreshape.onnx.dtypes import SCHEMA_NAME_OF
+from foreshape.types import ANYTHING, UNKNOWN_DTYPE, Tensor, Type
+
+_DTYPE_NAMED: Final = {name: dtype for dtype, name in SCHEMA_NAME_OF.items()}
+_OMITTED: Final = "omitted"
+_OPTIONAL: Final = defs.OpSchema.FormalParameterOption.Optional
+
+
+@lru_cache(4096)
+def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
+    if version >= 1 << 31 or not defs.has(op_type, version, domain):
+        return None
+    return Schema(defs.get_schema(op_type, version, domain))
+
+
+class Schema:
+    """Each part is read when first needed: crossing into onnx's C++ is the dear step."""
+
+    def __init__(self, definition: defs.OpSchema) -> None:
+        self.definition = definition
+        self._inputs = definition.inputs
+        self._attributes = definition.attributes
+        self._accepted: set[tuple[str, ...]] = set()
+        self._defaults: dict[str, Any] = {}
+
+    def defaults(self, wanted: frozenset[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The default of each wanted attribute that is not given and has one."""
+        found = {}
+        for name, attribute in self._attributes.items():
+            if name not in given and (wanted is None or name in wanted):
+                if name not in self._defaults:
+                    proto = attribute.default_value
+                    self._defaults[name] = decode_attribute(proto) if proto.type else None
+                if self._defaults[name] is not None:
+                    found[name] = self._defaults[name]
+        return found
+
+    def attribute_fault(self, kinds: Mapping[str, int], output_count: int) -> str | None:
+        """What is wrong with a node whose attributes are of these AttributeProto types."""
+        for name, kind in kinds.items():
+            expected = self._attributes.get(name)
+            if expected is None and not name.startswith("__"):
+                return f"it has no attribute {name!r}; it has {', '.join(sorted(self._attributes)) or 'none'}"
+            if expected is not None and kind and kind != expected.type.value:
+                return f"the attribute {name!r} must be of type {expected.type.name}"
+        for name, attribute in self._attributes.items():
+            if name not in kinds and attribute.required:
+                return f"the attribute {name!r} is missing"
+        return _count_fault("outputs", output_count, self.definition.min_output, self.definition.max_output)
+
+    def check_inputs(self, inputs: Sequence[Type | None]) -> None:
+        kinds = tuple([each.dtype if type(each) is Tensor else _kind(each) for each in inputs])
+        if kinds not in self._accepted:
+            fault = _count_fault("inputs", len(kinds), self.definition.min_input, self.definition.max_input)
+            if fault := fault or self._dtype_fault(kinds):
+                raise ShapeError(fault)
+            if len(self._accepted) < 256:
+                self._accepted.add(kinds)
+
+    def _dtype_fault(self, kinds: tuple[str, ...]) -> str | None:
+        bound: dict[str, str] = {}
+        for position, kind in enumerate(kinds):
+            formal = self._inputs[min(position, len(self._inputs) - 1)]
+            if kind == _OMITTED and formal.option != _OPTIONAL:
+                return f"its input {formal.name} is missing"
+            if kind in (_OMITTED, UNKNOWN_DTYPE):
+                continue
+            if kind not in SCHEMA_NAME_OF:
+                if not any(allowed.startswith(kind) for allowed in formal.types):
+                    return f"its input {formal.name} cannot be of the kind {kind!r}"
+            elif SCHEMA_NAME_OF[kind] not in formal.types:
+                allowed = sorted(_DTYPE_NAMED.get(each, each) for each in formal.types)
+                return f"its input {formal.name} is {kind}, and must be one of {', '.join(allowed)}"
+            elif bound.setdefault(formal.type_str, kind) != kind and formal.is_homogeneous:
+                return f"its inputs must share a dtype, and are {bound[formal.type_str]} and {kind}"
+        return None
+
+    def output_dtypes(self, inputs: Sequence[Type | None], count: int) -> list[Type]:
+        """Outputs of unknown rank, with each dtype that the constraints settle."""
+        bound = {}
+        for position, each in enumerate(inputs if self._inputs else ()):
+            formal = self._inputs[min(position, len(self._inputs) - 1)]
+            if isinstance(each, Tensor) and each.dtype != UNKNOWN_DTYPE and formal.is_homogeneous:
+                bound[formal.type_str] = each.dtype
+        formals = self.definition.outputs
+        outputs: list[Type] = []
+        for position in range(count):
+            formal = formals[min(position, len(formals) - 1)]
+            only = _DTYPE_NAMED.get(next(iter(formal.types))) if len(formal.types) == 1 else None
+            dtype = bound.get(formal.type_str, only)
+            outputs.append(Tensor(dtype) if dtype else ANYTHING)
+        return outputs
+
+
+def _kind(each: Type | None) -> str:
+    """How schemas begin the names of types of this kind."""
+    if each is None:
+        return _OMITTED
+    return {"Sequence": "seq", "Optional": "optional", "Map": "map"}[type(each).__name__]
+
+
+def _count_fault(what: str, count: int, least: int, most: int) -> str | None:
+    if least <= count <= most:
+        return None
+    wanted = least if least == most else f"at least {least}" if count < least else f"at most {most}"
+    return f"it has {count} {what}, and must have {wanted}"

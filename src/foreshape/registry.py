@@ -1,0 +1,96 @@
+"""One record for each operator, and the one decorator that makes it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from inspect import CO_VARKEYWORDS
+from typing import Any, Final, Literal, TypeAlias, TypeVar
+
+from foreshape.axes import AxisMap
+from foreshape.errors import UsageError
+
+NEWEST: Final = 1 << 30
+
+Rule: TypeAlias = Callable[..., Any]
+"""Takes the inputs' types by position and attributes by keyword; returns a type, or several."""
+
+_F = TypeVar("_F", bound=Rule)
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """Every callable part takes the arguments that the rule takes."""
+
+    name: str  # "Conv", or with its domain, "acme::Patchify"
+    rule: Rule
+    since: int = 1
+    until: int = NEWEST  # the first version that this record does not serve
+    needs: Sequence[int] | Literal["all"] = ()  # the inputs whose values set the shapes of the outputs
+    carries: bool = False  # the rule works out small values, where its inputs have them
+    optional_outputs: bool = False  # a node may leave out the last outputs
+    random: bool = False  # equal inputs need not give equal outputs
+    axes: Callable[..., AxisMap | None] | None = None
+    keywords: frozenset[str] | None = field(init=False)  # what the rule accepts; None for anything
+
+    def __post_init__(self) -> None:
+        code = getattr(self.rule, "__code__", None)
+        keywords = None
+        if code is not None and not code.co_flags & CO_VARKEYWORDS:
+            keywords = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        object.__setattr__(self, "keywords", keywords)
+
+    @property
+    def place(self) -> str:
+        code = getattr(self.rule, "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self.rule)
+
+    def needed(self, input_count: int) -> Sequence[int]:
+        """The positions of the inputs whose values it needs, among so many."""
+        return range(input_count) if self.needs == "all" else [i for i in self.needs if i < input_count]
+
+
+_OPERATORS: dict[str, list[Operator]] = {}
+
+
+def register(operator: Operator, *, replacing: bool = False) -> None:
+    """A later record wins where it replaces an earlier one; the earlier still serves its other versions."""
+    if not callable(operator.rule):
+        raise UsageError(f"the rule for {operator.name} must be a function, not {operator.rule!r}")
+    if operator.since >= operator.until:
+        raise UsageError(f"{operator.name} serves no version: since={operator.since}, until={operator.until}")
+    records = _OPERATORS.get(operator.name, [])
+    for other in records:
+        if not replacing and other.since < operator.until and operator.since < other.until:
+            raise UsageError(
+                f"{operator.name} is registered twice, at {other.place} and at {operator.place}; "
+                "pass replace=True if the second should win"
+            )
+    _OPERATORS[operator.name] = [operator, *records]
+
+
+def op(*names: str, replace: bool = False, **parts: Any) -> Callable[[_F], _F]:
+    """Register the decorated rule under each name. `parts` are the other fields of `Operator`."""
+
+    def decorate(rule: _F) -> _F:
+        for name in names:
+            register(Operator(name, rule, **parts), replacing=replace)
+        return rule
+
+    return decorate
+
+
+def amend(*names: str, **parts: Any) -> None:
+    """Add parts to operators that are already registered, in all their versions."""
+    for name in names:
+        _OPERATORS[name] = [replace(record, **parts) for record in _OPERATORS[name]]
+
+
+def lookup(name: str, version: int = NEWEST - 1) -> Operator | None:
+    for record in _OPERATORS.get(name, ()):
+        if record.since <= version < record.until:
+            return record
+    return None
+
+
+def operators() -> Iterator[Operator]:
+    for records in list(_OPERATORS.values()):
+        yield from records

@@ -1,0 +1,97 @@
+"""Operators that work element by element, and broadcasting."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from foreshape.axes import AxisMap
+from foreshape.dims import any_of, at_least, equal, require
+from foreshape.errors import ShapeError
+from foreshape.rules import elements
+from foreshape.rules.elements import Compute
+from foreshape.rules.values import carried_count, computed, filled, span_of, stretched
+from foreshape.types import FLOATS, Shape, Span, Tensor
+
+_ORDERINGS = (elements.less, elements.less_or_equal, elements.greater, elements.greater_or_equal)
+_MONOTONE = (elements.add, elements.subtract, elements.minimum, elements.maximum)
+
+
+@lru_cache(1024)
+def broadcast_axes(*ranks: int) -> AxisMap:
+    """Axes line up from the right."""
+    labels = tuple(range(max(ranks)))
+    return AxisMap(tuple(labels[len(labels) - rank :] for rank in ranks), (labels,), frozenset(labels))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    distinct = [shape for shape in dict.fromkeys(shapes) if shape]
+    if len(distinct) < 2:
+        return distinct[0] if distinct else ()
+    return broadcast_axes(*map(len, distinct)).apply(*distinct)[0]
+
+
+def require_stretches(shape: Shape, target: Shape, what: str) -> None:
+    """One-way broadcasting: each size is the target's, or 1."""
+    if len(shape) > len(target):
+        raise ShapeError(f"{what} has more axes than {list(target)}")
+    for size, wanted in zip(shape[::-1], target[::-1]):
+        if size != wanted:
+            require(any_of(equal(size, wanted), equal(size, 1)), f"{what} does not broadcast", size, wanted)
+
+
+def elementwise(dtype: str, operands: Sequence[Tensor], compute: Compute | None = None) -> Tensor:
+    """Broadcast the operands. `compute` gives one element of the result, for operands of known value."""
+    shape = broadcast_shapes(*[operand.dims for operand in operands])
+    if compute is None:
+        return Tensor(dtype, shape)
+    for operand in operands:
+        if operand.value is None:
+            break
+    else:
+        if carried_count(shape) is not None:
+            return computed(dtype, shape, map(compute, *[stretched(operand, shape) for operand in operands]))
+    if all(operand.value or operand.span for operand in operands):
+        return _from_spans(dtype, shape, [span_of(operand) for operand in operands], compute)
+    return Tensor(dtype, shape)
+
+
+def _from_spans(dtype: str, shape: Shape, known: list[Span | None], compute: Compute) -> Tensor:
+    spans = [span for span in known if span is not None]
+    varying = sum(low != high for low, high in spans)
+    divides = compute in (elements.divide, elements.floor_divide, elements.modulo, elements.c_modulo)
+    if len(spans) < len(known) or (divides and not (isinstance(spans[1][0], int) and spans[1][0])):
+        return Tensor(dtype, shape)  # with no element to divide, a divisor of 0 is no fault
+    if not varying:
+        return filled(dtype, shape, elements.fit(compute(*[low for low, _ in spans]), dtype))
+    if compute in _ORDERINGS:
+        (low, high), (least, most) = spans
+        corner = compute(low, most)
+        return filled(dtype, shape, corner if corner in (0, 1) and corner == compute(high, least) else None)
+    if varying == 1 and compute in _MONOTONE and dtype in ("int32", "int64"):
+        ends = [elements.fit(compute(*[span[end] for span in spans]), dtype) for end in (0, 1)]
+        if compute is elements.subtract and spans[1][0] != spans[1][1]:
+            ends.reverse()
+        return Tensor(dtype, shape, span=None if None in ends else (ends[0], ends[1]))
+    return Tensor(dtype, shape)
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    if x.value is not None:
+        return computed(dtype, x.dims, [elements.cast(element, x.dtype, dtype) for element in x.value])
+    keeps_order = dtype in ("int32", "int64") and x.dtype not in FLOATS
+    if x.span is not None and (keeps_order or x.span[0] == x.span[1]):
+        low, high = (elements.fit(elements.cast(end, x.dtype, dtype), dtype) for end in x.span)
+        if low is not None and high is not None and (low == high or (low, high) == x.span):
+            return Tensor(dtype, x.shape, span=(low, high))
+    return x.with_dtype(dtype)
+
+
+def expand(x: Tensor, target: Shape) -> Tensor:
+    """Two-way broadcasting: the input's size wins where the target says 1."""
+    for size in target:
+        require(at_least(size, 0), "a size to expand to is negative", size)
+    shape = broadcast_shapes(x.dims, target)
+    if x.value is not None and carried_count(shape) is not None:
+        return Tensor(x.dtype, shape, stretched(x, shape))
+    return Tensor(x.dtype, shape, span=span_of(x))

@@ -1,0 +1,58 @@
+"""Operators that reduce axes away."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+from foreshape.axes import AxisMap
+from foreshape.dims import at_least, product, proves
+from foreshape.rules import elements
+from foreshape.rules.elements import Compute
+from foreshape.rules.values import computed, filled, normalize_axes, steps_of, strided, uniform
+from foreshape.types import FLOATS, Element, Shape, Tensor
+
+
+@lru_cache(1024)
+def reduce_axes(rank: int, axes: frozenset[int], keep: bool) -> AxisMap:
+    kept = tuple(() if axis in axes else axis for axis in range(rank) if keep or axis not in axes)
+    return AxisMap((tuple(range(rank)),), (kept,))
+
+
+def reduce(x: Tensor, axes: Iterable[int] | None, keep: bool, combine: Compute | None = None) -> Tensor:
+    """`axes` of None means all. `combine` joins two elements, for an input of known value."""
+    if axes is None and not keep and x.shape is None:
+        return Tensor(x.dtype, ())
+    rank = x.rank
+    reduced = frozenset(range(rank) if axes is None else normalize_axes(axes, rank))
+    (shape,) = reduce_axes(rank, reduced, keep).apply(x.dims)
+    selects = combine in (elements.minimum, elements.maximum)
+    if combine is None or (x.dtype in FLOATS and not selects):  # a float sum depends on its order
+        return Tensor(x.dtype, shape)
+    if x.value:
+        return _combine_elements(x, reduced, shape, combine)
+    if x.span is None:
+        return Tensor(x.dtype, shape)
+    count = product(x.dims[axis] for axis in reduced)
+    each = uniform(x)
+    if combine is elements.add and each is not None:
+        return filled(x.dtype, shape, elements.fit(elements.multiply(each, count), x.dtype))
+    if selects and (each is not None or len(reduced) == rank) and proves(at_least(count, 1)):
+        return filled(x.dtype, shape, x.span[combine is elements.maximum])
+    return Tensor(x.dtype, shape)
+
+
+def _combine_elements(x: Tensor, reduced: frozenset[int], shape: Shape, combine: Compute) -> Tensor:
+    sizes: Any = x.dims
+    order = sorted(range(len(sizes)), key=lambda axis: axis in reduced)
+    steps = steps_of(sizes)
+    flat = strided(x.elements, [sizes[axis] for axis in order], [steps[axis] for axis in order])
+    run = prod(sizes[axis] for axis in reduced)
+    return computed(x.dtype, shape, [_fold(flat[i : i + run], combine) for i in range(0, len(flat), run)])
+
+
+def _fold(items: list[Element], combine: Compute) -> Element | None:
+    total: Element | None = items[0]
+    for item in items[1:]:
+        total = None if total is None else combine(total, item)
+    return total

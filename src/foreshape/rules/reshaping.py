@@ -1,0 +1,86 @@
+"""Operators that regroup or reorder axes, and keep every element."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from foreshape.axes import AxisMap
+from foreshape.dims import Dim, at_least, decide, equal, product, require, simplify
+from foreshape.errors import ShapeError
+from foreshape.rules.values import normalize_axes, rearranged, span_of, steps_of, strided
+from foreshape.types import Tensor
+
+
+def reshape(x: Tensor, target: Sequence[Dim], inferred: int | None = None) -> Tensor:
+    """`target` holds true sizes, but at the axis `inferred`, which takes what is left.
+
+    The caller sees to it that the other sizes are not 0 where one is inferred: frameworks differ there.
+    """
+    shape = list(target)
+    ours = [size for axis, size in enumerate(shape) if axis != inferred]
+    theirs = [x.count] if x.shape is None else list(x.shape)
+    shared = []
+    for size in ours[:]:
+        require(at_least(size, 0), "a size to reshape to is negative", size)
+        if size in theirs:  # struck out first, so that sums are never multiplied out
+            theirs.remove(size)
+            ours.remove(size)
+            shared.append(size)
+    have, want = simplify(product(theirs)), simplify(product(ours))
+    if inferred is not None:
+        if want == 0:
+            raise ShapeError(f"cannot work out a size of {list(target)} beside a 0")
+        shape[inferred] = have // want
+        want *= shape[inferred]
+    if have != want:
+        common = 1 if inferred is not None else product(shared)
+        require(equal(have * common, want * common), f"{x} does not have the elements to fill {list(target)}")
+    return rearranged(x, tuple(shape))
+
+
+def flatten(x: Tensor, start: int, stop: int) -> Tensor:
+    """Merge the axes from `start` up to, and not including, `stop`."""
+    shape = x.dims
+    return rearranged(x, (*shape[:start], product(shape[start:stop]), *shape[stop:]))
+
+
+def squeeze(x: Tensor, axes: Iterable[int]) -> Tensor:
+    shape = x.dims
+    dropped = normalize_axes(axes, len(shape))
+    for axis in dropped:
+        require(equal(shape[axis], 1), f"axis {axis} must have size 1 to be squeezed", shape[axis], 1)
+    return rearranged(x, tuple([size for axis, size in enumerate(shape) if axis not in dropped]))
+
+
+def squeeze_all(x: Tensor) -> Tensor:
+    """Drop every axis of size 1. If a size may be 1 or not, the rank is unknown."""
+    answers = [decide(equal(size, 1)) for size in x.dims]
+    if None in answers:
+        return Tensor(x.dtype, unranked_count=x.count)
+    return squeeze(x, [axis for axis, is_one in enumerate(answers) if is_one])
+
+
+def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`axes` are positions in the result."""
+    shape = list(x.dims)
+    added = normalize_axes(axes, len(shape) + len(axes))
+    if len(set(added)) < len(added):
+        raise ShapeError(f"the axes {list(axes)} repeat")
+    for axis in sorted(added):
+        shape.insert(axis, 1)
+    return rearranged(x, tuple(shape))
+
+
+@lru_cache(1024)
+def transpose_axes(order: tuple[int, ...]) -> AxisMap:
+    if sorted(order) != list(range(len(order))):
+        raise ShapeError(f"{list(order)} is not an order of the axes")
+    return AxisMap((tuple(range(len(order))),), (order,))
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    source = x.of_rank(len(order))
+    (shape,) = transpose_axes(tuple(order)).apply(source)
+    if x.value is None:
+        return Tensor(x.dtype, shape, span=span_of(x))
+    steps = steps_of(source)
+    return Tensor(x.dtype, shape, strided(x.value, shape, [steps[axis] for axis in order]))

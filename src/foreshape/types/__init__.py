@@ -1,0 +1,12 @@
+"""Dtypes, and the types of tensors, sequences, optionals and maps."""
+
+from foreshape.types.containers import Map, Optional, Sequence, Type
+from foreshape.types.dtypes import BITS, DTYPES, FLOATS, INTEGER_RANGES, UNKNOWN_DTYPE
+from foreshape.types.parsing import parse_type
+from foreshape.types.reals import Real
+from foreshape.types.tensor import ANYTHING, MAX_CARRIED, MAX_RANK, Element, Shape, Span, Tensor
+
+__all__ = [
+    "ANYTHING", "BITS", "DTYPES", "FLOATS", "INTEGER_RANGES", "MAX_CARRIED", "MAX_RANK", "UNKNOWN_DTYPE",
+    "Element", "Map", "Optional", "Real", "Sequence", "Shape", "Span", "Tensor", "Type", "parse_type",
+]  # fmt: skip

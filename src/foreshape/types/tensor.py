@@ -1,0 +1,202 @@
+"""The type of a tensor: dtype, shape, and what is known of its elements and layout."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Final, TypeAlias
+
+from foreshape.dims import Dim, Expr, is_exact, parse_dim, product, unknown
+from foreshape.errors import ShapeError, Undecided, UsageError
+from foreshape.interning import InternTable
+from foreshape.types.dtypes import DTYPES, FLOATS, INTEGER_RANGES, UNKNOWN_DTYPE
+from foreshape.types.reals import Real
+
+MAX_RANK: Final = 64
+MAX_CARRIED: Final = 64  # rules carry the elements of tensors no larger than this
+
+Shape: TypeAlias = tuple[Dim, ...]
+Element: TypeAlias = Dim | float | Real  # a bool is 0 or 1
+Span: TypeAlias = tuple[Any, Any]  # two Elements
+
+
+class Tensor:
+    """Immutable and interned: equal types are one object."""
+
+    __slots__ = (
+        "__weakref__", "device", "dtype", "is_symbolic", "shape", "span", "strides", "unranked_count", "value"
+    )  # fmt: skip
+
+    dtype: str
+    shape: Shape | None  # None where even the rank is unknown
+    value: tuple[Any, ...] | None  # every Element, flat, in row-major order
+    span: Span | None  # without a value: the least and the greatest element, if there is any element
+    strides: Shape | None  # None for row-major
+    device: str | None
+    unranked_count: Dim | None  # without a shape: the number of elements
+    is_symbolic: bool  # whether it holds a formula
+
+    def __new__(
+        cls,
+        dtype: str,
+        shape: Iterable[Dim | str] | None = None,
+        value: Iterable[Element] | None = None,
+        *,
+        span: Span | None = None,
+        strides: Shape | None = None,
+        device: str | None = None,
+        unranked_count: Dim | None = None,
+    ) -> Tensor:
+        sizes: Any = None if shape is None else tuple(shape)
+        elements = None if value is None else tuple(value)
+        identity = (dtype, sizes, elements, span, strides, device, unranked_count)
+        found = _TENSORS.get(identity)
+        if found is not None:
+            return found
+        kinds = set(map(type, sizes or ()))
+        if not kinds <= _DIM_KINDS or dtype not in DTYPES:
+            return cls(
+                _dtype(dtype), sizes and map(_dim, sizes), elements, span=span, strides=strides, device=device
+            )
+        _check(sizes, elements)
+        new = object.__new__(cls)
+        new.dtype, new.shape, new.value, new.span, new.strides, new.device, new.unranked_count = identity
+        new.is_symbolic = Expr in kinds or not _FORMULA_KINDS.isdisjoint(
+            map(type, (*(elements or span or ()), *(strides or ()), unranked_count))
+        )
+        return _TENSORS.add(identity, new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.dtype, self.shape, self.value, self.span, self.strides, self.device)
+
+    @classmethod
+    def from_array(cls, array: Any, *, keep_value: bool = True) -> Tensor:
+        """The type of a numpy array, with its elements where they are plain numbers."""
+        dtype = "string" if array.dtype.kind in "OSUT" else array.dtype.name
+        if not keep_value or not (dtype in INTEGER_RANGES or dtype in FLOATS or dtype == "bool"):
+            return cls(dtype, array.shape)
+        elements = list(map(float if dtype in FLOATS else int, array.ravel().tolist()))
+        return cls(dtype, array.shape, elements if all(map(is_ordinary, elements)) else None)
+
+    @property
+    def dims(self) -> Shape:
+        """The shape, for a rule that can say nothing without the rank."""
+        if self.shape is None:
+            raise Undecided("the rank of an input is unknown")
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def count(self) -> Dim:
+        """The number of elements."""
+        return product(self.dims) if self.unranked_count is None else self.unranked_count
+
+    @property
+    def elements(self) -> tuple[Any, ...]:
+        """The value, for a rule that can say nothing without it."""
+        if self.value is None:
+            raise Undecided("the value of an input is unknown")
+        return self.value
+
+    def item(self) -> Any:
+        """The one element."""
+        if len(self.elements) != 1:
+            raise ShapeError(f"expected one element, not {self}")
+        return self.elements[0]
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether dtype and shape follow from the input sizes."""
+        return self.dtype != UNKNOWN_DTYPE and self.shape is not None and all(map(is_exact, self.shape))
+
+    @property
+    def bare(self) -> Tensor:
+        """The same dtype and shape, and nothing else."""
+        if self.value is None and self.span is None and self.strides is None and self.device is None:
+            return self
+        return Tensor(self.dtype, self.shape)
+
+    def with_dtype(self, dtype: str) -> Tensor:
+        return Tensor(dtype, self.shape, unranked_count=self.unranked_count)
+
+    def of_rank(self, rank: int, what: str = "the input") -> Shape:
+        """The shape, which must have this rank. If the rank was unknown, the sizes are new unknowns."""
+        if self.shape is None:
+            return tuple(unknown(f"the shape of {what} is unknown") for _ in range(rank))
+        if len(self.shape) != rank:
+            raise ShapeError(f"{what} must have rank {rank}, and is {self}")
+        return self.shape
+
+    def sizes(self) -> Iterator[Dim]:
+        return iter(self.shape or ())
+
+    def map(self, convert: Callable[[Dim], Dim]) -> Tensor:
+        """The same type with every formula converted."""
+        if not self.is_symbolic:
+            return self
+
+        def each(items: Any) -> Any:
+            return items and tuple([convert(item) if type(item) is Expr else item for item in items])
+
+        shape, value, span, strides = each(self.shape), each(self.value), each(self.span), each(self.strides)
+        count = None if self.unranked_count is None else convert(self.unranked_count)
+        if (shape, value, span, strides, count) == (
+            self.shape,
+            self.value,
+            self.span,
+            self.strides,
+            self.unranked_count,
+        ):
+            return self
+        return Tensor(
+            self.dtype, shape, value, span=span, strides=strides, device=self.device, unranked_count=count
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
+
+
+_TENSORS: InternTable[Tensor] = InternTable()
+_DIM_KINDS: Final = frozenset({int, Expr})
+_FORMULA_KINDS: Final = frozenset({Expr, Real})
+
+
+def is_ordinary(number: float) -> bool:
+    """NaN is unequal to itself and -0.0 equal to 0.0, so neither can be part of an interned type."""
+    return number == number and (number != 0 or math.copysign(1, number) > 0)
+
+
+def _dtype(dtype: object) -> str:
+    name = getattr(dtype, "__name__", str(dtype))
+    if name not in DTYPES:
+        raise UsageError(f"{name!r} is not a dtype; some are float32, float16, int64 and bool")
+    return name
+
+
+def _dim(size: Any) -> Dim:
+    if isinstance(size, str):
+        return parse_dim(size)
+    if not isinstance(size, Expr) and not hasattr(size, "__index__"):
+        raise UsageError(f"a size is a whole number, a name or a formula, not {size!r}")
+    return size if isinstance(size, Expr) else int(operator.index(size))
+
+
+def _check(shape: Shape | None, value: tuple[Element, ...] | None) -> None:
+    for size in shape or ():
+        if type(size) is int and size < 0:
+            raise ShapeError(f"a size cannot be negative, as in {list(shape or ())}")
+    if shape is not None and len(shape) > MAX_RANK:
+        raise UsageError(f"a tensor of rank {len(shape)} is past the limit of {MAX_RANK}")
+    if value is not None and (shape is None or len(value) != product(shape)):
+        raise UsageError(f"{len(value)} elements do not fill the shape {shape}")
+
+
+def _restore(dtype: str, shape: Any, value: Any, span: Any, strides: Any, device: Any) -> Tensor:
+    return Tensor(dtype, shape, value, span=span, strides=strides, device=device)
+
+
+ANYTHING: Final = Tensor(UNKNOWN_DTYPE)
