@@ -1,0 +1,184 @@
+"""Hold what foreshape says of a small model against what onnxruntime does with it.
+
+CASES = [Case("Gather", ["float32[n, 3]", ints(0, 2)], {"axis": 1})]
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_against_onnxruntime(case):
+    hold(case)
+"""
+
+import random
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+
+import foreshape as fs
+from foreshape.dims import Expr, substitute, substitute_in
+from foreshape.engine.inference import size_names
+from foreshape.onnx.dtypes import CODE_OF
+from foreshape.onnx.type_protos import read_type
+from foreshape.types import Map, Optional, Sequence, Tensor, parse_type
+
+SIZES = (0, 1, 2, 3, 4, 7)
+DRAWS = 24
+OPSETS = {"": 22, "ai.onnx.ml": 3}  # any other domain is at 1
+
+
+class Fed(NamedTuple):
+    """An input whose data matters: `data` is broadcast to its shape, or is a function of the sizes by name."""
+
+    type: str
+    data: Any
+
+
+@dataclass
+class Case:
+    """One node, or with `text` a whole model in ONNX's text syntax.
+
+    An input is a type as text, a `Fed`, an array (a constant) or None (omitted). Unless `Fed`, floats are
+    random and integers are 0. A size may be a formula, such as `2*h`.
+    """
+
+    operator: str
+    inputs: list = field(default_factory=list)
+    attributes: dict = field(default_factory=dict)
+    outputs: int = 1
+    opset: int | None = None
+    domain: str = ""
+    data_decides: bool = False  # some size of an output does not follow from the input sizes
+    sizes: dict = field(default_factory=dict)  # the values to try for a name, in place of SIZES
+    text: str | None = None  # then `inputs` holds the Fed, by name: {"turns": 3}
+
+    def __str__(self):
+        return f"{self.operator}-{self.opset}" if self.opset else self.operator
+
+
+def ints(*items):
+    return np.array(items, np.int64)
+
+
+def floats(*items):
+    return np.array(items, np.float32)
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+def build(case):
+    """The model, and the type and data of each of its inputs."""
+    if case.text:
+        model = onnx.parser.parse_model(case.text)
+        data = dict(case.inputs)
+        return model, {each.name: (read_type(each.type), data.get(each.name)) for each in model.graph.input}
+    names = ["" if each is None else f"x{i}" for i, each in enumerate(case.inputs)]
+    outputs = [f"y{i}" for i in range(case.outputs)]
+    node = helper.make_node(case.operator, names, outputs, domain=case.domain, **case.attributes)
+    graph = helper.make_graph([node], "case", [], [onnx.ValueInfoProto(name=name) for name in outputs])
+    fed = {}
+    for name, each in zip(names, case.inputs):
+        if isinstance(each, str | Fed):
+            text, data = (each, None) if isinstance(each, str) else each
+            fed[name] = parse_type(text), data
+            graph.input.append(helper.make_tensor_value_info(name, CODE_OF[fed[name][0].dtype], None))
+        elif each is not None:
+            graph.initializer.append(numpy_helper.from_array(np.asarray(each), name))
+    versions = {"": OPSETS[""], case.domain: case.opset or OPSETS.get(case.domain, 1)}
+    imports = [helper.make_opsetid(*each) for each in versions.items()]
+    return helper.make_model(graph, opset_imports=imports, ir_version=10), fed
+
+
+def hold(case):
+    """Wherever the model runs, each claim and requirement is true: with symbols, numbers and no ranks."""
+    model, fed = build(case)
+    types = {name: each for name, (each, _) in fed.items()}
+    result = fs.infer(model, inputs=types)
+    assert not result.inference.unruled
+    assert case.data_decides or all(each.is_exact for each in result.outputs), result.outputs
+    unranked = [
+        fs.infer(model, inputs={**types, name: Tensor(each.dtype)}) for name, each in types.items()
+    ]  # fmt: skip
+    session, ran, refusal = open_session(model), 0, None
+    for sizes in _draw(size_names(types.values()), case.sizes):
+        try:
+            outputs = session.run(None, {name: _data(*each, sizes) for name, each in fed.items()})
+        except Exception as error:
+            refusal = error
+            continue
+        ran += 1
+        bound = result.bind(sizes)
+        assert case.data_decides or all(each.is_exact for each in bound.outputs), (sizes, bound.outputs)
+        for each in (result, bound, *unranked):
+            _check(each, outputs, sizes)
+    assert ran, f"onnxruntime ran it at no size: {refusal}"
+
+
+def open_session(model):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _draw(names, chosen):
+    """All sizes alike, then one apart from the rest, then any."""
+    rng = random.Random(0)
+    pools = [tuple(chosen.get(name, SIZES)) for name in names]
+    draws = [[pool[i % len(pool)] for pool in pools] for i in range(max(map(len, pools), default=1))]
+    for apart in range(len(pools)):
+        draws += [[pool[i % len(pool) if k == apart else -1] for k, pool in enumerate(pools)] for i in (0, 1)]
+    draws += [[rng.choice(pool) for pool in pools] for _ in range(DRAWS)]
+    return [dict(zip(names, draw)) for draw in dict.fromkeys(map(tuple, draws))]
+
+
+def _data(tensor, data, sizes):
+    shape = [substitute(size, sizes) for size in tensor.dims]
+    dtype = helper.tensor_dtype_to_np_dtype(CODE_OF[tensor.dtype])
+    if data is None:
+        noise = np.random.default_rng(0).random(shape)
+        data = "a" if tensor.dtype == "string" else noise < 0.5 if tensor.dtype == "bool" else noise
+    return np.broadcast_to(data(sizes) if callable(data) else data, shape).astype(dtype)
+
+
+def _check(result, outputs, sizes):
+    known, claims = dict(sizes), []
+    for claim, output in zip(result.outputs, outputs, strict=True):
+        claims += _claims(claim, output)
+    for size, real in claims:
+        if isinstance(size, Expr) and size.atom and not size.atom.args:
+            known.setdefault(size.atom.name, real)
+    for size, real in claims:
+        said = substitute(size, known) if isinstance(size, Expr) else size
+        assert isinstance(said, Expr) or said == real, f"at {sizes}, {result.outputs}: {size} is {real}"
+    for condition in [
+        *[each.condition for each in result.requirements],
+        *result.inference.run.facts.accepted,
+    ]:
+        assert substitute_in(condition, known) is not False, f"it runs at {known}, against {condition}"
+
+
+def _claims(claim, real):
+    """Pairs of what was said and what is so."""
+    if isinstance(claim, Optional):
+        assert claim.present in (None, real is not None)
+        return [] if real is None else _claims(claim.content, real)
+    if isinstance(claim, Map):
+        assert isinstance(real, dict)
+        assert all(isinstance(key, str) == (claim.key == "string") for key in real)
+        return []
+    if isinstance(claim, Sequence):
+        pairs = [(claim.length, len(real))]
+        if claim.items is not None:
+            return pairs + [pair for each in zip(claim.items, real) for pair in _claims(*each)]
+        for item in real if claim.item is not None else ():
+            pairs += [pair for axis, pair in enumerate(_claims(claim.item, item)) if axis not in claim.ragged]
+        return pairs + [(claim.item.dims[i], sum(each.shape[i] for each in real)) for i in claim.ragged]
+    actual = Tensor.from_array(real, keep_value=False)
+    assert claim.dtype in ("?", actual.dtype), f"{claim} is really {actual}"
+    assert claim.shape is None or claim.rank == actual.rank, f"{claim} is really {actual}"
+    elements = zip(claim.value or (), real.ravel().tolist())
+    return [*zip(claim.sizes(), real.shape), *[pair for pair in elements if isinstance(pair[0], int | Expr)]]
