@@ -1,0 +1,58 @@
+"""The `foreshape` command. Each subcommand is the `command` of the module of its name, loaded when it is run."""
+
+from importlib import import_module
+from typing import Any, Final
+
+import click
+
+from foreshape.cli.output import complain
+from foreshape.errors import ForeshapeError, ModelError
+
+COMMANDS: Final = {
+    "infer": "Show the type of every tensor, or write them into the model.",
+    "check": "Show what the model requires of its input sizes.",
+    "explain": "Show where each size of a tensor came from.",
+    "verify": "Hold every claim against what onnxruntime produces.",
+    "fold": "Replace shape arithmetic by its result.",
+    "cost": "Show FLOPs, parameters and memory.",
+    "place": "Show the device of each tensor, and the copies between them.",
+    "shard": "Show each tensor's sharding, and the collectives it needs.",
+    "report": "Write one HTML page about the model.",
+    "ops": "List the operators that have a rule.",
+}
+INTERRUPTED: Final = 130  # what a shell reports for Ctrl-C
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"{args[0]!r} is not a command; they are {', '.join(COMMANDS)}")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ForeshapeError as error:
+            complain(f"error: {error}")
+            ctx.exit(1 if isinstance(error, ModelError) else 2)
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)
+
+
+@click.group("foreshape", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="foreshape", message="foreshape %(version)s")
+def main() -> None:
+    """Know every tensor of an ONNX or PyTorch model before you run it.
+
+    Exit status: 0 fine, 1 the model or its sizes are at fault, 2 the call or the file is.
+    """
