@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
@@ -106,6 +106,11 @@ class Run:
         if high is not None:
             self.facts.learn(at_least(high, fresh))
         return self.facts.simplify(fresh)
+
+    def mark(self) -> Callable[[Dim | Condition], bool]:
+        """A test of whether a formula or a condition holds only symbols that exist by now."""
+        seniority, count = self.facts.seniority, len(self.facts.seniority)
+        return lambda each: isinstance(each, int) or all(seniority.get(s, 0) < count for s in each.symbols)
 
     @contextmanager
     def apart(self) -> Iterator[list[Requirement]]:

@@ -1,1 +1,126 @@
-"""If, Loop and Scan."""
+"""If, Loop, Scan and SequenceMap."""
+
+from functools import reduce
+
+from foreshape.dims import Dim, unequal, unify, unknown
+from foreshape.engine.body import Body
+from foreshape.engine.control import branch
+from foreshape.engine.looping import Turn, iterate, stacked
+from foreshape.errors import ShapeError, Undecided
+from foreshape.onnx.ops.arguments import Ints
+from foreshape.registry import op
+from foreshape.rules import sequences
+from foreshape.rules.values import normalize_axis
+from foreshape.types import UNKNOWN_DTYPE, Sequence, Tensor, Type
+
+_NO_LIMIT = 1 << 62
+
+
+def _scalar(tensor: Type | None) -> Dim | None:
+    return tensor.item() if isinstance(tensor, Tensor) and tensor.value is not None else None  # type: ignore[no-any-return]
+
+
+def _counted(types: list[Type], outputs: int) -> list[Type]:
+    if len(types) != outputs:
+        raise ShapeError(f"its body gives {len(types)} outputs, and it has {outputs}")
+    return types
+
+
+def _stacks(body: Body, items: list[Type], turns: Dim, count: int, axes: Ints = ()) -> list[Type]:
+    """A body that was never walked tells only the dtypes that it declares."""
+    if turns == 0:
+        declared = map(body.graph.declared, body.graph.outputs[len(body.graph.outputs) - count :])
+        return [Tensor(getattr(each, "dtype", UNKNOWN_DTYPE)) for each in declared]
+    return [stacked(item, turns, axis) for item, axis in zip(items, axes or [0] * len(items))]
+
+
+@op("If", needs="all")
+def if_(condition: Tensor, *, then_branch: Body, else_branch: Body, outputs: int) -> list[Type]:
+    flag = _scalar(condition)
+    return _counted(
+        branch(None if flag is None else unequal(flag, 0), then_branch.infer, else_branch.infer), outputs
+    )
+
+
+@op("Loop", needs="all")
+def loop(
+    trips: Tensor | None = None, condition: Tensor | None = None, *initial: Type, body: Body, outputs: int
+) -> list[Type]:
+    def shape_of(position: int) -> Ints:
+        """onnxruntime passes the index and the condition as vectors, if the body declares them so."""
+        declared = list(body.graph.inputs.values())[position : position + 1]
+        return () if not declared or getattr(declared[0], "shape", None) == () else (1,)
+
+    def step(index: Dim, state: list[Type]) -> Turn:
+        given = [Tensor("int64", shape_of(0), [index]), Tensor("bool", shape_of(1), [1]), *state]
+        goes_on, *rest = _counted(body.infer(given), outputs + 1)
+        return Turn(_scalar(goes_on), rest[: len(state)], rest[len(state) :])
+
+    limit = _scalar(trips)
+    if limit is None and trips is not None:
+        limit = unknown("the number of trips is data")
+    if isinstance(limit, int) and limit >= _NO_LIMIT:
+        limit = None
+    turns, final, items = iterate(step, list(initial), limit, 1 if condition is None else _scalar(condition))
+    return _counted(final + _stacks(body, items, turns, outputs - len(final)), outputs)
+
+
+def _without_axis(x: Tensor, axis: int) -> Tensor:
+    return Tensor(x.dtype, x.shape and x.shape[:axis] + x.shape[axis + 1 :])
+
+
+@op("Scan", since=9, needs="all")
+def scan(
+    *inputs: Tensor, body: Body, num_scan_inputs: int, outputs: int,
+    scan_input_axes: Ints = (), scan_output_axes: Ints = (),
+) -> list[Type]:  # fmt: skip
+    if not 1 <= num_scan_inputs <= len(inputs):
+        raise ShapeError(f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
+    initial: list[Type] = list(inputs[:-num_scan_inputs])
+    lengths, slices = [], []
+    for x, axis in zip(inputs[-num_scan_inputs:], scan_input_axes or [0] * num_scan_inputs):
+        if x.shape is not None:
+            axis = normalize_axis(axis, x.rank)
+            lengths.append(x.shape[axis])
+        slices.append(_without_axis(x, axis))
+    lengths = lengths or [unknown("the shape of a scanned input is unknown")]
+    length = reduce(lambda a, b: unify(a, b, "the scanned inputs differ in length"), lengths)
+
+    def step(_: Dim, state: list[Type]) -> Turn:
+        given = _counted(body.infer([*state, *slices]), outputs)
+        return Turn(1, given[: len(state)], given[len(state) :])
+
+    turns, final, items = iterate(step, initial, length, 1)
+    return _counted(final + _stacks(body, items, turns, outputs - len(final), scan_output_axes), outputs)
+
+
+@op("Scan", until=9)
+def batched_scan(
+    _: Tensor | None, *inputs: Tensor, body: Body, num_scan_inputs: int, outputs: int
+) -> list[Type]:
+    """Every input and output has a batch axis in front."""
+    if any(x.rank < 1 for x in inputs):
+        raise ShapeError("every input must have a batch axis")
+    batch = reduce(lambda a, b: unify(a, b, "batch sizes differ"), [x.dims[0] for x in inputs])
+    rows = [_without_axis(x, 0) for x in inputs]
+    return [
+        stacked(each, batch)
+        for each in scan(*rows, body=body, num_scan_inputs=num_scan_inputs, outputs=outputs)
+    ]
+
+
+@op("SequenceMap")
+def sequence_map(*inputs: Type, body: Body, outputs: int) -> list[Type]:
+    mapped = [each for each in inputs if isinstance(each, Sequence)]
+    if not mapped or any(getattr(each, "dtype", None) == UNKNOWN_DTYPE for each in inputs):
+        raise Undecided("the sequences are unknown")
+    length = reduce(
+        lambda a, b: unify(a, b, "the sequences differ in length"), [each.length for each in mapped]
+    )
+
+    def step(index: Dim, state: list[Type]) -> Turn:
+        items = [sequences.item_at(each, index) if isinstance(each, Sequence) else each for each in inputs]
+        made = zip(state, _counted(body.infer(items), outputs))
+        return Turn(1, [sequences.insert(old, new, None) for old, new in made], [])  # type: ignore[arg-type]
+
+    return iterate(step, [sequences.empty(UNKNOWN_DTYPE)] * outputs, length, 1)[1]

@@ -1,0 +1,232 @@
+"""Loops. The state is widened until a turn leaves it as it is; what grows by a fixed step gets a formula."""
+
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple
+
+from foreshape.dims import (
+    Comparison,
+    Condition,
+    Dim,
+    Expr,
+    Facts,
+    Requirement,
+    any_of,
+    assume,
+    at_least,
+    choose,
+    current,
+    equal,
+    maximum,
+    minimum,
+    proves,
+    require,
+    substitute,
+    symbols_of,
+    unknown,
+)
+from foreshape.dims.conditions import NONNEGATIVE
+from foreshape.dims.expr import UNKNOWN, VALUE, split_on
+from foreshape.dims.learning import learn
+from foreshape.engine.joining import Joiner
+from foreshape.errors import ShapeError, Undecided
+from foreshape.types import ANYTHING, Optional, Tensor, Type
+
+MAX_WIDENINGS: Final = 32
+
+
+class Turn(NamedTuple):
+    goes_on: Dim | None  # 1, 0 or a formula; None where data decides
+    state: list[Type]
+    items: list[Type]  # what each turn adds to the stacked outputs
+
+
+Step = Callable[[Dim, list[Type]], Turn]
+"""Infers one turn, from its index and the state."""
+
+
+class _Trial(NamedTuple):
+    turn: Turn
+    turn_index: Dim
+    facts: Facts
+    requirements: list[Requirement]
+
+
+def iterate(
+    step: Step, initial: list[Type], limit: Dim | None, starts: Dim | None
+) -> tuple[Dim, list[Type], list[Type]]:
+    """(turns, final state, type of each item). `limit` is None for none; `starts` is a flag, or None for data."""
+    if starts == 0 or (limit is not None and proves(at_least(0, limit))):
+        return 0, initial, []
+    try:
+        return _Loop(step, initial, limit).solve(starts)
+    except ShapeError as error:
+        # A body that cannot run is no fault where the loop takes no turn.
+        idle = [at_least(0, limit)] if limit is not None else []
+        if starts is not None and not _holds(any_of(equal(starts, 0), *idle), str(error)):
+            raise
+        return 0, initial, []
+
+
+def _holds(condition: bool | Condition, reason: str) -> bool:
+    try:
+        require(condition, f"the loop's body cannot run: {reason}")
+    except ShapeError:
+        return False
+    return True
+
+
+class _Loop:
+    def __init__(self, step: Step, initial: list[Type], limit: Dim | None) -> None:
+        self._step, self._initial, self._limit = step, initial, limit
+        self._run = current()
+        self._is_outer = self._run.mark()
+        self._varying: set[Dim] = set()  # symbols that stand for a size or element of the state, in any turn
+
+    def solve(self, starts: Dim | None) -> tuple[Dim, list[Type], list[Type]]:
+        state, trial = self._widen()
+        before, after = self._pair(state, self._initial), self._pair(state, trial.turn.state)
+        steps = {each: trial.facts.simplify(after[each] - each) for each in after if each in before}
+        steps = {each: step for each, step in steps.items() if self._is_outer(step)}
+
+        def grown(turns: Dim) -> dict[str, Dim]:
+            return {str(each): before[each] + step * turns for each, step in steps.items()}
+
+        if steps:
+            trial = self._try(lambda index: _substituted(state, grown(index)))
+        turns = self._count(trial, starts)
+        for each in trial.requirements:
+            if self._is_outer(each.condition):
+                require(any_of(each.condition, equal(turns, 0)), each.reason)
+        ends = {
+            str(each): choose(at_least(turns, 1), last, before[each])
+            for each, last in after.items()
+            if each in before and self._is_outer(last)
+        }
+        final = self._outside(
+            _substituted(state, ends | grown(turns)), turns, "it changes from turn to turn of a loop"
+        )
+        if proves(at_least(turns, 1)):
+            final = [_unwrapped(each, last) for each, last in zip(final, trial.turn.state)]
+        return turns, final, self._outside(trial.turn.items, turns, "it is worked out inside a loop")
+
+    def _try(self, state_at: Callable[[Dim], list[Type]]) -> _Trial:
+        run, limit = self._run, self._limit
+        with run.apart() as requirements:
+            # A new index for each trial, so that sizes which depend on it are seen to differ between turns.
+            index = run.mint("it counts the turns of a loop", "turn")
+            if limit is not None:
+                run.facts.learn(at_least(limit, 1))
+                run.facts.learn(at_least(limit - 1, index))
+            return _Trial(self._step(index, state_at(index)), index, run.facts, requirements)
+
+    def _widen(self) -> tuple[list[Type], _Trial]:
+        state = self._initial
+        for _ in range(MAX_WIDENINGS):
+            trial = self._try(lambda _, state=state: state)  # type: ignore[misc]
+            if len(trial.turn.state) != len(state):
+                raise ShapeError("the body must return as much state as it takes")
+            wider = [self._wider(old, new, trial.facts) for old, new in zip(state, trial.turn.state)]
+            if wider == state:
+                return state, trial
+            state = wider
+        raise Undecided("the state of a loop does not settle")
+
+    def _wider(self, old: Type, new: Type, facts: Facts) -> Type:
+        def cover(kind: str, left: Dim, right: Dim) -> Dim:
+            if left in self._varying or left == right or facts.proves(equal(left, right)):
+                return left
+            fresh = self._run.mint("it changes from turn to turn of a loop", "state", kind=kind)
+            self._varying.add(fresh)
+            return fresh
+
+        def element(left: Dim, right: Dim) -> Dim | None:
+            is_flag = isinstance(old, Tensor) and old.dtype == "bool"
+            return None if is_flag and left != right else cover(VALUE, left, right)
+
+        return Joiner(lambda left, right: cover(UNKNOWN, left, right), element).join(old, new)
+
+    def _pair(self, state: list[Type], other: list[Type]) -> dict[Dim, Dim]:
+        """What stands in `other` where each varying symbol stands in the state."""
+        found: dict[Dim, Dim] = {}
+
+        def note(left: Dim, right: Dim) -> Dim:
+            if left in self._varying and left != right:
+                found[left] = right
+            return left
+
+        for left, right in zip(state, other):
+            Joiner(note, note).join(left, right)
+        return found
+
+    def _count(self, trial: _Trial, starts: Dim | None) -> Dim:
+        ends = _ends(trial, self._is_outer)
+        limits = [*([] if self._limit is None else [maximum(self._limit, 0)]), *(ends or ())]
+        most = None
+        for each in limits:
+            most = each if most is None else minimum(most, each)
+        if ends is not None and most is not None and starts is not None:
+            return choose(at_least(starts, 1), most, 0)
+        surely_starts = starts == 1 and (most is None or proves(at_least(most, 1)))
+        return unknown("data decides when a loop stops", "turns", low=int(surely_starts), high=most)
+
+    def _outside(self, types: Sequence[Type], turns: Dim, cause: str) -> list[Type]:
+        """With a new unknown for each size that means something only within one turn."""
+        renamed: dict[Dim, Dim] = {}
+
+        def convert(size: Dim) -> Dim:
+            if all(self._is_outer(each.expr) or each in symbols_of(turns) for each in symbols_of(size)):
+                return size
+            if size not in renamed:
+                kind = UNKNOWN if proves(at_least(size, 0)) else VALUE
+                renamed[size] = self._run.mint(cause, "looped", kind=kind)
+            return renamed[size]
+
+        return [_without_floats(each).map(convert) for each in types]
+
+
+def _ends(trial: _Trial, is_outer: Callable[[Dim], bool]) -> list[Dim] | None:
+    """The numbers of turns at which the body's own condition stops it; None if they cannot be told."""
+    goes_on, index = trial.turn.goes_on, trial.turn_index
+    if goes_on is None or not isinstance(index, Expr) or index.atom is None:
+        return None
+    parts: list[Condition] = []
+    if not learn(trial.facts.copy(), at_least(goes_on, 1), parts):
+        return [1]
+    ends = []
+    for part in parts:
+        if not isinstance(part, Comparison) or part.relation != NONNEGATIVE:
+            return None
+        factor, rest = split_on(part.expr, index.atom)
+        if not isinstance(factor, int) or factor >= 0 or not is_outer(rest):
+            return None
+        ends.append(maximum(rest // -factor + 2, 1))
+    return ends
+
+
+def _substituted(types: list[Type], sizes: dict[str, Dim]) -> list[Type]:
+    return [each.map(lambda size: substitute(size, sizes)) for each in types]
+
+
+def _without_floats(each: Type) -> Type:
+    """A float made from sizes may hold the index of a turn, where `map` does not reach."""
+    return each.bare if isinstance(each, Tensor) and "float" in each.dtype else each
+
+
+def _unwrapped(final: Type, last: Type) -> Type:
+    """State that comes in as an optional leaves as whatever the body returns."""
+    return final.content if isinstance(final, Optional) and not isinstance(last, Optional) else final
+
+
+def stacked(item: Type | None, turns: Dim, axis: int = 0) -> Type:
+    """The items of all turns along a new axis. Of a loop of no turns, onnxruntime makes up the shape."""
+    if not isinstance(item, Tensor):
+        return ANYTHING
+    if item.shape is None:
+        return Tensor(item.dtype)
+    if not -item.rank - 1 <= axis <= item.rank:
+        raise ShapeError(f"axis {axis} is out of range for rank {item.rank + 1}")
+    if not proves(at_least(turns, 1)):
+        assume(f"{turns} is not 0, where a loop's stacked outputs would lose their sizes")
+    shape = list(item.shape)
+    shape.insert(axis % (item.rank + 1), turns)
+    return Tensor(item.dtype, shape)
