@@ -9,6 +9,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from foreshape.errors import ModelError
 from foreshape.onnx.dtypes import DTYPE_OF
+from foreshape.onnx.weights import with_elements
 from foreshape.types import MAX_CARRIED, UNKNOWN_DTYPE, Tensor
 
 # The dtypes of shape arithmetic, which are read at once: how `struct` unpacks each, and its typed field.
@@ -77,6 +78,7 @@ def header_of_sparse(sparse: Any) -> TensorProto:
 def load_array(proto: TensorProto, folder: Path | None) -> Any:
     """The elements as a numpy array, or None if they are not at hand. onnx keeps external reads inside the folder."""
     try:
+        proto = with_elements(proto)
         if proto.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(proto)
         if folder is None:

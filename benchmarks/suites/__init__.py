@@ -1,0 +1,1 @@
+"""One suite to a module, each with a `run()` that prints Markdown."""
