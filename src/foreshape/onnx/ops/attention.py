@@ -1,0 +1,134 @@
+"""Attention, its position encoding and its caches."""
+
+from foreshape.dims import Dim, at_least, require, unify
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.arguments import common_dtype
+from foreshape.registry import op
+from foreshape.rules.matching import matched, quotient, require_rank_from
+from foreshape.rules.values import normalize_axis, with_size
+from foreshape.types import Shape, Tensor
+
+
+def _by_head(x: Tensor, rank: int, heads: int, what: str) -> Shape:
+    """[batch, heads, length, head size], from that or from [batch, length, heads * head size]."""
+    if rank == 4:
+        return x.of_rank(4, what)
+    batch, length, width = x.of_rank(3, what)
+    return (
+        batch,
+        heads,
+        length,
+        quotient(width, heads, f"the number of heads must divide the width of {what}"),
+    )
+
+
+def _extended(past: Tensor | None, new: Shape, what: str) -> Shape:
+    if past is None:
+        return new
+    length = past.of_rank(4, what)[2]
+    return with_size(matched(past, with_size(new, 2, length), what), 2, length + new[2])
+
+
+def _attend(query: Shape, key: Shape, value: Shape) -> tuple[Shape, Shape, Shape]:
+    """The shapes of the output, the key and the value, each by head."""
+    batch = unify(unify(query[0], key[0], "batch sizes differ"), value[0], "batch sizes differ")
+    heads = unify(key[1], value[1], "the key and the value differ in heads")
+    length = unify(key[2], value[2], "the key and the value differ in length")
+    size = unify(query[3], key[3], "the query and the key differ in head size")
+    if isinstance(heads, int):
+        quotient(query[1], heads, "the key's heads must divide the query's")
+    return (batch, *query[1:3], value[3]), (batch, heads, length, size), (batch, heads, length, value[3])
+
+
+@op("Attention", optional_outputs=True)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None,
+    past_key: Tensor | None = None, past_value: Tensor | None = None, lengths: Tensor | None = None, *,
+    q_num_heads: int = 0, kv_num_heads: int = 0,
+) -> list[Tensor]:  # fmt: skip
+    rank = next((each for each in (q, k, v) if each.shape is not None), q).rank
+    output, key, value = _attend(
+        _by_head(q, rank, q_num_heads, "the query"),
+        _by_head(k, rank, kv_num_heads, "the key"),
+        _by_head(v, rank, kv_num_heads, "the value"),
+    )
+    key, value = _extended(past_key, key, "past_key"), _extended(past_value, value, "past_value")
+    batch, heads, length, size = output
+    dtype = common_dtype(q, k)
+    return [
+        Tensor(dtype, output if rank == 4 else (batch, length, heads * size)),
+        Tensor(dtype, key),
+        Tensor(v.dtype, value),
+        Tensor(dtype, (batch, heads, length, key[2])),
+    ]
+
+
+@op("ai.onnx.preview::FlexAttention")
+def flex_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Its subgraphs must keep the shape of the scores, so they do not bear on the output."""
+    output, _, _ = _attend(q.of_rank(4, "the query"), k.of_rank(4, "the key"), v.of_rank(4, "the value"))
+    return Tensor(common_dtype(q, k, v), output)
+
+
+@op("LinearAttention", optional_outputs=True)
+def linear_attention(
+    q: Tensor, k: Tensor, v: Tensor, past: Tensor | None = None, *_: Tensor | None,
+    q_num_heads: int, kv_num_heads: int, v_num_heads: int = 0,
+) -> list[Tensor]:  # fmt: skip
+    batch, _heads, length, key_size = _by_head(q, 3, q_num_heads, "the query")
+    batch, length, _width = matched(k, (batch, length, kv_num_heads * key_size), "the key")
+    value_batch, heads, value_length, value_size = _by_head(v, 3, v_num_heads or kv_num_heads, "the value")
+    batch, length = (
+        unify(batch, value_batch, "batch sizes differ"),
+        unify(length, value_length, "lengths differ"),
+    )
+    state = matched(past, (batch, heads, key_size, value_size), "past_state")
+    dtype = common_dtype(q, k, v)
+    state_dtype = past.dtype if past else dtype
+    return [
+        Tensor(dtype, (batch, length, (v_num_heads or q_num_heads) * state[3])),
+        Tensor(state_dtype, state),
+        Tensor(state_dtype, (batch, length, *state[1:])),
+    ]
+
+
+@op("CausalConvWithState")
+def causal_conv_with_state(
+    x: Tensor, w: Tensor, b: Tensor | None = None, past: Tensor | None = None, *, dilation: int = 1
+) -> tuple[Tensor, Tensor]:
+    batch, channels, length = x.of_rank(3)
+    kernel = w.of_rank(3, "the weight")[2]
+    require(at_least(kernel, 1), "the kernel is empty", kernel)
+    require(at_least(dilation, 1), "the dilation must be positive")
+    channels = matched(w, (channels, 1, kernel), "the weight")[0]
+    matched(b, (channels,), "the bias")
+    state = matched(past, (batch, channels, (kernel - 1) * dilation), "past_state")
+    return Tensor(common_dtype(x, w), (*state[:2], length)), Tensor(common_dtype(x, w), state)
+
+
+@op("RotaryEmbedding")
+def rotary_embedding(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, *, num_heads: int = 0
+) -> Tensor:
+    if x.shape is None:
+        return x.bare
+    if x.rank not in (3, 4):
+        raise ShapeError(f"the input must have three or four axes, and is {x}")
+    tokens: tuple[Dim, ...] = (x.shape[0], x.shape[-2])
+    matched(positions, tokens, "position_ids")
+    if positions is None and cos.shape is not None:
+        matched(cos, (*tokens, cos.of_rank(3, "cos_cache")[2]), "cos_cache")
+    return x.bare
+
+
+@op("TensorScatter")
+def tensor_scatter(cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int) -> Tensor:
+    require_rank_from(cache, 2, "the cache")
+    if cache.shape is None or update.shape is None:
+        return cache.bare
+    axis = normalize_axis(axis, cache.rank)
+    length, room = update.of_rank(cache.rank, "the update")[axis], cache.shape[axis]
+    require(at_least(room, length), "the update is longer than the cache", length, room)
+    shape = matched(update, with_size(cache.shape, axis, length), "the update")
+    matched(starts, shape[:1], "write_indices")
+    return Tensor(cache.dtype, with_size(shape, axis, room))

@@ -1,0 +1,51 @@
+"""Losses, and the operators of ai.onnx.preview.training."""
+
+from foreshape.errors import ShapeError
+from foreshape.registry import op
+from foreshape.rules.elementwise import broadcast_shapes
+from foreshape.rules.matching import require_rank_from
+from foreshape.types import Tensor
+
+TRAINING = "ai.onnx.preview.training::"
+
+
+@op("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", optional_outputs=True)
+def loss(scores: Tensor, labels: Tensor, weights: Tensor | None = None, *, reduction: str) -> list[Tensor]:
+    """The loss, and the log probabilities. onnxruntime gathers the scores at the labels."""
+    if reduction not in ("none", "mean", "sum"):
+        raise ShapeError(f"reduction cannot be {reduction!r}")
+    require_rank_from(scores, 2, "the scores")
+    if scores.shape is not None and labels.shape is not None:
+        labels.of_rank(scores.rank - 1, "the labels")
+    return [Tensor(scores.dtype, labels.shape if reduction == "none" else ()), scores.bare]
+
+
+def _bind_optimizer(name: str, states: int) -> None:
+    @op(TRAINING + name)
+    def step(rate: Tensor, count: Tensor, *inputs: Tensor, outputs: int) -> list[Tensor]:
+        """The inputs are all the weights, all their gradients, then each kind of state."""
+        weights, rest = divmod(len(inputs), 2 + states)
+        if rest or outputs != weights * (1 + states):
+            raise ShapeError(f"each weight takes {2 + states} inputs, and gives {1 + states} outputs")
+        return [
+            _updated(inputs[i], inputs[i % weights :: weights])
+            for i in (*range(weights), *range(2 * weights, len(inputs)))
+        ]
+
+
+def _updated(old: Tensor, operands: tuple[Tensor, ...]) -> Tensor:
+    """The spec lets the operands broadcast, and does not say which of them reach each state."""
+    return Tensor(
+        old.dtype, old.shape if broadcast_shapes(*[each.dims for each in operands]) == old.shape else None
+    )
+
+
+for _name, _states in {"Adagrad": 1, "Momentum": 1, "Adam": 2}.items():
+    _bind_optimizer(_name, _states)
+
+
+@op(TRAINING + "Gradient", optional_outputs=True)
+def gradient(*inputs: Tensor, xs: tuple[str, ...], outputs: int) -> list[Tensor]:
+    if not outputs <= len(xs) <= len(inputs):
+        raise ShapeError(f"xs names {len(xs)} tensors, for {len(inputs)} inputs and {outputs} outputs")
+    return [each.bare for each in inputs[: len(xs)]]

@@ -1,0 +1,88 @@
+"""Quantisation, and the products and convolutions of quantised tensors."""
+
+from foreshape.dims import any_of, at_least, ceil_divide, equal, require
+from foreshape.onnx.dtypes import dtype_of
+from foreshape.onnx.ops.arguments import Ints
+from foreshape.onnx.ops.convolution import conv
+from foreshape.registry import op
+from foreshape.rules.contraction import matmul_shape
+from foreshape.rules.matching import matched
+from foreshape.rules.values import normalize_axis, with_size
+from foreshape.types import Tensor
+
+
+def _require_scales(x: Tensor, scale: Tensor, axis: int, block_size: int) -> None:
+    """There is one scale in all, one for each index of the axis, or one for each block along it."""
+    require(at_least(block_size, 0), "the block size is negative")
+    if x.shape is None or scale.shape is None or scale.shape in ((), (1,)):
+        return
+    if block_size and (scale.rank > 1 or not scale.is_symbolic):
+        axis = normalize_axis(axis, x.rank)
+        matched(scale, with_size(x.shape, axis, ceil_divide(x.shape[axis], block_size)), "the scale")
+    elif not block_size:
+        (count,) = scale.of_rank(1, "the scale")
+        options = [1, x.shape[axis]] if -x.rank <= axis < x.rank else [1]
+        reason = f"there must be one scale, or one for each index of axis {axis}"
+        require(any_of(*[equal(count, option) for option in options]), reason, count, options[-1])
+
+
+@op("QuantizeLinear")
+def quantize_linear(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *,
+    axis: int = 1, block_size: int = 0, output_dtype: int = 0,
+) -> Tensor:  # fmt: skip
+    _require_scales(x, scale, axis, block_size)
+    return x.with_dtype(
+        dtype_of(output_dtype) if output_dtype else zero_point.dtype if zero_point else "uint8"
+    )
+
+
+@op("DequantizeLinear")
+def dequantize_linear(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *,
+    axis: int = 1, block_size: int = 0, output_dtype: int = 0,
+) -> Tensor:  # fmt: skip
+    _require_scales(x, scale, axis, block_size)
+    return x.with_dtype(dtype_of(output_dtype) if output_dtype else scale.dtype)
+
+
+@op("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return x.with_dtype("uint8"), Tensor("float32", ()), Tensor("uint8", ())
+
+
+@op("MatMulInteger")
+def matmul_integer(a: Tensor, b: Tensor, *_: Tensor | None) -> Tensor:
+    return Tensor("int32", matmul_shape(a.dims, b.dims))
+
+
+@op("QLinearMatMul")
+def qlinear_matmul(
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor,
+    y_scale: Tensor, y_zero: Tensor,
+) -> Tensor:  # fmt: skip
+    return Tensor(y_zero.dtype, matmul_shape(a.dims, b.dims))
+
+
+@op("ConvInteger")
+def conv_integer(
+    x: Tensor, w: Tensor, *_: Tensor | None,
+    auto_pad: str, group: int, kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+) -> Tensor:  # fmt: skip
+    return conv(
+        x, w, auto_pad=auto_pad, group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations,
+        pads=pads,
+    ).with_dtype("int32")  # fmt: skip
+
+
+@op("QLinearConv")
+def qlinear_conv(
+    x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor,
+    y_scale: Tensor, y_zero: Tensor, b: Tensor | None = None, *,
+    auto_pad: str = "NOTSET", group: int = 1,
+    kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+) -> Tensor:  # fmt: skip
+    return conv(
+        x, w, auto_pad=auto_pad, group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations,
+        pads=pads,
+    ).with_dtype(y_zero.dtype)  # fmt: skip

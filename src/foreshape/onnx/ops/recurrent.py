@@ -1,0 +1,56 @@
+"""Recurrent layers."""
+
+from foreshape.dims import Dim, unify
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.arguments import common_dtype
+from foreshape.registry import op
+from foreshape.rules.matching import matched
+from foreshape.types import Tensor
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
+
+
+def count_directions(direction: str) -> int:
+    if direction not in DIRECTIONS:
+        raise ShapeError(f"direction cannot be {direction!r}")
+    return DIRECTIONS[direction]
+
+
+def recurrence(
+    x: Tensor, lengths: Tensor | None, states: tuple[Tensor | None, ...],
+    directions: int, hidden: Dim, batch_first: bool = False,
+) -> list[Tensor]:  # fmt: skip
+    """The hidden state of every step, then the last hidden state and cell."""
+    steps, batch, _ = x.of_rank(3)
+    if batch_first:
+        steps, batch = batch, steps
+    (batch,) = matched(lengths, (batch,), "sequence_lens")
+    last = (batch, directions, hidden) if batch_first else (directions, batch, hidden)
+    for state in states:
+        last = matched(state, last, "the initial state")  # type: ignore[assignment]
+    every = (last[0], steps, *last[1:]) if batch_first else (steps, *last)
+    return [Tensor(x.dtype, every), Tensor(x.dtype, last), Tensor(x.dtype, last)]
+
+
+def _bind(name: str, gates: int) -> None:
+    @op(name, optional_outputs=True)
+    def layer(
+        x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
+        initial_h: Tensor | None = None, initial_c: Tensor | None = None, peepholes: Tensor | None = None, *,
+        direction: str, hidden_size: int | None = None, layout: int = 0,
+    ) -> list[Tensor]:  # fmt: skip
+        directions = count_directions(direction)
+        hidden = r.of_rank(3, "R")[2] if hidden_size is None else hidden_size
+        x = Tensor(common_dtype(x, w, r), x.of_rank(3))
+        if w.shape is not None:
+            width = unify(x.dims[2], w.of_rank(3, "W")[2], "the input's width differs from the weight's")
+            matched(w, (directions, gates * hidden, width), "W")
+        matched(r, (directions, gates * hidden, hidden), "R")
+        matched(b, (directions, 2 * gates * hidden), "B")
+        matched(peepholes, (directions, 3 * hidden), "P")
+        return recurrence(x, lengths, (initial_h, initial_c), directions, hidden, bool(layout))
+
+
+for _name, _gates in GATES.items():
+    _bind(_name, _gates)

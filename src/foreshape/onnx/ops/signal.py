@@ -1,0 +1,76 @@
+"""Fourier transforms and their windows."""
+
+from foreshape.dims import Dim, at_least, require, unify, unknown
+from foreshape.errors import ShapeError
+from foreshape.onnx.dtypes import dtype_of
+from foreshape.onnx.ops.arguments import is_known
+from foreshape.registry import op
+from foreshape.rules.matching import require_rank_from
+from foreshape.rules.values import normalize_axis
+from foreshape.types import Tensor
+
+
+def _length(scalar: Tensor, what: str, least: int = 0) -> Dim:
+    length: Dim = unknown(f"{what} is data") if scalar.value is None else scalar.item()
+    require(at_least(length, least), f"{what} must be at least {least}", length)
+    return length
+
+
+def _bins(length: Dim, onesided: int = 1) -> Dim:
+    return length // 2 + 1 if onesided else length
+
+
+@op("BlackmanWindow", "HammingWindow", "HannWindow", needs=(0,))
+def window(size: Tensor, *, output_datatype: int) -> Tensor:
+    return Tensor(dtype_of(output_datatype), (_length(size, "the size"),))
+
+
+@op("MelWeightMatrix", needs=(0, 1))
+def mel_weight_matrix(mel_bins: Tensor, dft_length: Tensor, *_: Tensor, output_datatype: int) -> Tensor:
+    shape = _bins(_length(dft_length, "dft_length")), _length(mel_bins, "num_mel_bins")
+    return Tensor(dtype_of(output_datatype), shape)
+
+
+@op("DFT", needs=(1, 2))
+def dft(
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    axis: Tensor | int | None = None,
+    *,
+    inverse: int,
+    onesided: int,
+) -> Tensor:
+    require_rank_from(x, 2)
+    shape = list(x.dims)
+    to_real = inverse and onesided
+
+    def transformed(size: Dim) -> Dim:
+        length = _length(dft_length, "dft_length", 1) if dft_length else 2 * (size - 1) if to_real else size
+        return length if to_real else _bins(length, onesided)
+
+    if is_known(axis if isinstance(axis, Tensor) else None):
+        along = normalize_axis(-2 if axis is None else axis if isinstance(axis, int) else axis.item(), x.rank)
+        shape[along] = transformed(shape[along])
+    elif dft_length or onesided:
+        shape = [unknown("the axis is data") for _ in shape]
+    shape[-1] = 1 if to_real else 2
+    return Tensor(x.dtype, shape)
+
+
+@op("STFT", needs=(1, 3))
+def stft(
+    signal: Tensor, frame_step: Tensor, window: Tensor | None = None, frame_length: Tensor | None = None, *,
+    onesided: int,
+) -> Tensor:  # fmt: skip
+    """onnxruntime takes a real signal without its last axis too, and PyTorch exports it so."""
+    if signal.shape is not None and signal.rank not in (2, 3):
+        raise ShapeError(f"the signal must have two or three axes, and is {signal}")
+    batch, length = signal.shape[:2] if signal.shape else signal.of_rank(2, "the signal")
+    frame = _length(frame_length, "frame_length", 1) if frame_length else None
+    if window is not None:
+        (width,) = window.of_rank(1, "the window")
+        frame = width if frame is None else unify(frame, width, "frame_length differs from the window's")
+    frame = length if frame is None else frame
+    require(at_least(length, frame), "a frame must fit inside the signal", frame, length)
+    frames = (length - frame) // _length(frame_step, "frame_step", 1) + 1
+    return Tensor(signal.dtype, (batch, frames, _bins(frame, onesided), 2))

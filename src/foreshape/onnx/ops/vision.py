@@ -1,0 +1,132 @@
+"""Operators on images: regions, sampling grids, unpooling and cropping."""
+
+from foreshape.dims import Dim, at_least, equal, product, require, unknown
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.arguments import Ints, common_dtype
+from foreshape.onnx.ops.convolution import conv
+from foreshape.onnx.ops.creation import target_sizes
+from foreshape.onnx.ops.windows import read_windows
+from foreshape.registry import op
+from foreshape.rules.matching import matched, quotient, require_rank_from
+from foreshape.rules.values import normalize_axes
+from foreshape.types import Shape, Tensor
+
+CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
+
+
+def _sizes(shape: Tensor, count: int, what: str) -> Shape:
+    """The elements of an input that holds so many sizes."""
+    if shape.value is None:
+        return tuple([unknown(f"{what} is data") for _ in range(count)])
+    sizes = target_sizes(shape)
+    if len(sizes) != count:
+        raise ShapeError(f"{what} must hold {count} sizes, and holds {len(sizes)}")
+    for size in sizes:
+        require(at_least(size, 0), f"{what} holds a negative size", size)
+    return sizes
+
+
+@op("RoiAlign")
+def roi_align(x: Tensor, rois: Tensor, images: Tensor, *, output_height: int, output_width: int) -> Tensor:
+    (count,) = images.of_rank(1, "batch_indices")
+    count, _ = matched(rois, (count, 4), "rois")
+    return Tensor(common_dtype(x, rois), (count, x.of_rank(4)[1], output_height, output_width))
+
+
+@op("MaxRoiPool")
+def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints) -> Tensor:
+    if len(pooled_shape) != 2:
+        raise ShapeError(f"pooled_shape must be a height and a width, not {list(pooled_shape)}")
+    count, numbers = rois.of_rank(2, "rois")
+    require(equal(numbers, 5), "a region must have five numbers", numbers)
+    return Tensor(common_dtype(x, rois), (count, x.of_rank(4)[1], *pooled_shape))
+
+
+@op("GridSample")
+def grid_sample(x: Tensor, grid: Tensor) -> Tensor:
+    rank = grid.rank if x.shape is None else x.rank
+    x, grid = Tensor(x.dtype, x.of_rank(rank)), Tensor(grid.dtype, grid.of_rank(rank, "the grid"))
+    require_rank_from(x, 3)
+    batch, *space, _ = matched(grid, (x.dims[0], *grid.dims[1:-1], rank - 2), "the grid")
+    return Tensor(x.dtype, (batch, x.dims[1], *space))
+
+
+@op("AffineGrid", needs=(1,))
+def affine_grid(theta: Tensor, size: Tensor) -> Tensor:
+    axes = len(size.value) - 2 if size.value is not None else theta.of_rank(3, "theta")[1]
+    if not isinstance(axes, int):
+        return Tensor(theta.dtype)
+    if axes not in (2, 3):
+        raise ShapeError(f"a grid has two or three axes, not {axes}")
+    batch, _, *space = _sizes(size, axes + 2, "the size")
+    batch = matched(theta, (batch, axes, axes + 1), "theta")[0]
+    return Tensor(theta.dtype, (batch, *space, axes))
+
+
+@op("MaxUnpool", needs=(2,))
+def max_unpool(
+    x: Tensor, indices: Tensor, output_shape: Tensor | None = None, *,
+    kernel_shape: Ints, strides: Ints = (), pads: Ints = (),
+) -> Tensor:  # fmt: skip
+    source = matched(indices, x.of_rank(len(kernel_shape) + 2), "the indices")
+    if output_shape is not None:
+        return Tensor(x.dtype, _sizes(output_shape, len(source), "output_shape"))
+    windows = read_windows(kernel_shape, strides, (), pads, "NOTSET")
+    space = [window.spread(size) for size, window in zip(source[2:], windows)]
+    for size in space:
+        require(at_least(size, 0), "the pads leave a negative size", size)
+    return Tensor(x.dtype, (*source[:2], *space))
+
+
+@op("Col2Im", needs=(1, 2))
+def col2im(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    strides: Ints = (),
+    dilations: Ints = (),
+    pads: Ints = (),
+) -> Tensor:
+    axes = len(image_shape.elements if image_shape.value is not None else block_shape.elements)
+    image, block = _sizes(image_shape, axes, "image_shape"), _sizes(block_shape, axes, "block_shape")
+    batch, rows, columns = x.of_rank(3)
+    windows = read_windows(block, strides, dilations, pads, "NOTSET")
+    blocks = product(window.count(size) for size, window in zip(image, windows))
+    require(equal(columns, blocks), "there must be one column for each block", columns, blocks)
+    require(at_least(product(block), 1), "a block is empty")
+    channels = quotient(rows, product(block), "a block's size must divide the rows")
+    return Tensor(x.dtype, (batch, channels, *image))
+
+
+@op("DeformConv")
+def deform_conv(
+    x: Tensor, w: Tensor, offset: Tensor, b: Tensor | None = None, mask: Tensor | None = None, *,
+    group: int, offset_group: int, kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+) -> Tensor:  # fmt: skip
+    y = conv(
+        x, w, b, auto_pad="NOTSET", group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations,
+        pads=pads,
+    )  # fmt: skip
+    batch, channels, *space = y.dims
+    taps = offset_group * product(kernel_shape or w.of_rank(y.rank, "the weight")[2:])
+    batch, _, *space = matched(offset, (batch, taps * len(space), *space), "the offset")
+    matched(mask, (batch, taps, *space), "the mask")
+    return Tensor(y.dtype, (batch, channels, *space))
+
+
+@op("CenterCropPad", needs=(1,))
+def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Ints = ()) -> Tensor:
+    sizes: list[Dim] = list(x.dims if axes or shape.value is None else x.of_rank(len(shape.value)))
+    changed = normalize_axes(axes, len(sizes)) or range(len(sizes))
+    for axis, size in zip(changed, _sizes(shape, len(changed), "the shape")):
+        sizes[axis] = size
+    return Tensor(x.dtype, sizes)
+
+
+@op("ImageDecoder", needs=(0,))
+def image_decoder(stream: Tensor, *, pixel_format: str) -> Tensor:
+    if pixel_format not in CHANNELS:
+        raise ShapeError(f"pixel_format cannot be {pixel_format!r}")
+    height, width = (unknown("it is read from the encoded image", stem) for stem in ("height", "width"))
+    return Tensor("uint8", (height, width, CHANNELS[pixel_format]))
