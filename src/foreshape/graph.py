@@ -80,6 +80,8 @@ class Node:
 
 
 class Graph:
+    is_functional = False  # whether it is sure that no node writes into a tensor
+
     def __init__(
         self, inputs: dict[str, Type], constants: dict[str, Type], nodes: list[Node], outputs: list[str]
     ) -> None:

@@ -28,6 +28,7 @@ class Operator:
     carries: bool = False  # the rule works out small values, where its inputs have them
     optional_outputs: bool = False  # a node may leave out the last outputs
     random: bool = False  # equal inputs need not give equal outputs
+    recasts: bool = False  # an output of the same type as the first input has the same elements
     axes: Callable[..., AxisMap | None] | None = None
     keywords: frozenset[str] | None = field(init=False)  # what the rule accepts; None for anything
 

@@ -1,9 +1,10 @@
 """What a rule may ask of, and tell, the run in progress. On plain ints none of these touches the run."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from foreshape.dims.conditions import Condition, Truth, any_of, at_least, equal
-from foreshape.dims.expr import MAX, MIN, Dim, is_exact, key_of
+from foreshape.dims.expr import IF_NONNEGATIVE, IF_ZERO, MAX, MIN, Dim, is_exact, key_of
+from foreshape.dims.forms import question_of
 from foreshape.dims.proving import Interval
 from foreshape.dims.run import Assumption, current
 from foreshape.errors import ShapeError
@@ -78,11 +79,22 @@ def choose(test: Truth, then: Dim, otherwise: Dim) -> Dim:
     return current().facts.simplifier.choose(test, then, otherwise)
 
 
+def case_by_case(size: Dim, compute: Callable[[Dim], Dim]) -> Dim:
+    """`compute(size)`; where the size is a conditional, of each side apart."""
+    piece = None if isinstance(size, int) else size.atom
+    if piece is None or piece.kind not in (IF_NONNEGATIVE, IF_ZERO):
+        return compute(size)
+    subject, then, otherwise = piece.args
+    return choose(question_of(piece.kind, subject), compute(then), compute(otherwise))
+
+
 def divide_toward_zero(dividend: Dim, divisor: Dim) -> Dim:
     """Division as C does it. The divisor is not 0."""
-    if not proves(at_least(divisor, 0)):
-        sign = choose(at_least(divisor, 0), 1, -1)
-        return sign * divide_toward_zero(dividend, maximum(divisor, -divisor))
+    sign = choose(at_least(divisor, 0), 1, -1)
+    return sign * _divide_by_positive(dividend, divisor if sign == 1 else maximum(divisor, -divisor))
+
+
+def _divide_by_positive(dividend: Dim, divisor: Dim) -> Dim:
     if proves(at_least(dividend, 0)):
         return dividend // divisor
     if proves(at_least(dividend, 1 - divisor)):

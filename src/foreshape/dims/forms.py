@@ -85,7 +85,7 @@ def conditional(test: Truth, then: Dim, otherwise: Dim) -> Dim:
     ).expr
 
 
-def test_of(kind: str, subject: Dim) -> Truth:
+def question_of(kind: str, subject: Dim) -> Truth:
     """What a conditional atom asks of its first argument."""
     return compare(NONNEGATIVE if kind == IF_NONNEGATIVE else ZERO, subject)
 
@@ -95,7 +95,7 @@ def cases_of(piece: Atom) -> list[tuple[Truth, Dim]]:
     if piece.kind in (IF_NONNEGATIVE, IF_ZERO):
         subject, then, otherwise = piece.args
         opposite = at_least(-1, subject) if piece.kind == IF_NONNEGATIVE else compare(NONZERO, subject)
-        return [(test_of(piece.kind, subject), then), (opposite, otherwise)]
+        return [(question_of(piece.kind, subject), then), (opposite, otherwise)]
     if piece.kind in (MIN, MAX):
         first, rest = piece.args[0], extreme(piece.kind, piece.args[1:])
         low, high = (first, rest) if piece.kind == MIN else (rest, first)
@@ -111,7 +111,7 @@ def rebuild(compound: Atom, convert: Callable[[Dim], Dim]) -> Dim:
     kind = compound.kind
     if kind in (IF_NONNEGATIVE, IF_ZERO):
         subject, then, otherwise = compound.args
-        test = test_of(kind, convert(subject))
+        test = question_of(kind, convert(subject))
         if isinstance(test, bool):  # the other branch may divide by zero
             return convert(then if test else otherwise)
         return conditional(test, convert(then), convert(otherwise))

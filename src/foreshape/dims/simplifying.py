@@ -18,10 +18,11 @@ from foreshape.dims.expr import (
     Dim,
     Expr,
     from_terms,
+    key_of,
     split_on,
     without,
 )
-from foreshape.dims.forms import broadcast_of, conditional, extreme, map_atoms, operands, rebuild, test_of
+from foreshape.dims.forms import broadcast_of, conditional, extreme, map_atoms, operands, rebuild, question_of
 
 if TYPE_CHECKING:
     from foreshape.dims.facts import Facts
@@ -48,6 +49,8 @@ class Simplifier:
                 found = map_atoms(dim, lambda each: self.simplify(each.expr))
                 if self._facts.products or self._facts.residues:
                     found = self._fold_terms(found)
+                if isinstance(found, Expr) and not found.is_plain:
+                    found = self._merge_conditionals(found)
             self._done[dim] = found
         return found
 
@@ -60,7 +63,7 @@ class Simplifier:
             return atom.expr
         if atom.kind in _CONDITIONALS:
             subject, then, otherwise = atom.args
-            return self.choose(test_of(atom.kind, subject), then, otherwise)
+            return self.choose(question_of(atom.kind, subject), then, otherwise)
         try:
             rebuilt = rebuild(atom, self.simplify)
         except ZeroDivisionError:  # in a branch that these facts rule out
@@ -113,6 +116,21 @@ class Simplifier:
                     return others * (x // (n // common) - common * each.expr)
         return 0
 
+    def _merge_conditionals(self, expr: Expr) -> Dim:
+        """a*(1 if c else 0) + b*(0 if c else 1) is `a if c else b`: exporters spell a choice that way."""
+        pieces = [each for monomial in expr.terms for each in monomial if each.kind in _CONDITIONALS]
+        if not pieces or expr.atom:
+            return expr
+        kind, subject = pieces[0].kind, pieces[0].args[0]
+
+        def side(position: int) -> Dim:
+            return map_atoms(
+                expr, lambda a: a.args[position] if a.kind == kind and a.args[0] is subject else a.expr
+            )
+
+        merged = conditional(question_of(kind, subject), side(1), side(2))
+        return self.simplify(merged) if len(key_of(merged)) <= len(expr.key) else expr
+
     def extreme(self, kind: str, sizes: tuple[Dim, ...]) -> Dim:
         """min or max, less the operands that cannot win."""
         kept = operands(kind, sizes)
@@ -131,7 +149,7 @@ class Simplifier:
         for size in kept:
             if self._facts.decide(equal(size, 1)) is False:
                 return size
-        for size in sorted(kept, key=lambda size: -len(str(size) if isinstance(size, int) else size.key)):
+        for size in sorted(kept, key=lambda size: -len(key_of(size))):
             if any(other != size and self._absorbs(other, size) for other in kept):
                 kept.remove(size)
         return broadcast_of(kept)
@@ -154,11 +172,13 @@ class Simplifier:
             return conditional(test, then, otherwise)
         then, otherwise = self.simplify(then), self.simplify(otherwise)
         holds, fails = facts.given(test), facts.given(negate(test))
-        if holds is None or holds.proves(equal(then, otherwise)):
+        if holds is None or (_is_total(otherwise) and holds.proves(equal(then, otherwise))):
             return otherwise
-        if fails is None or fails.proves(equal(then, otherwise)):
+        if fails is None or (_is_total(then) and fails.proves(equal(then, otherwise))):
             return then
         then, otherwise = _shorter(then, holds.simplify(then)), _shorter(otherwise, fails.simplify(otherwise))
+        if not (_is_total(then) and _is_total(otherwise)):
+            return conditional(test, then, otherwise)
         for kind, high, low in ((MAX, then, otherwise), (MIN, otherwise, then)):
             if holds.proves(at_least(high, low)) and fails.proves(at_least(low, high)):
                 return self.extreme(kind, (then, otherwise))
@@ -175,7 +195,7 @@ class Simplifier:
                 factor, rest = split_on(subject, flag)
                 on, off = (compare(truth.relation, factor * side + rest) for side in flag.args[1:])
                 if isinstance(on, bool) and isinstance(off, bool):
-                    test = test_of(flag.kind, flag.args[0])
+                    test = question_of(flag.kind, flag.args[0])
                     return on if on == off else test if on else negate(test)
         if subject is not truth.expr:
             truth = compare(truth.relation, subject)
@@ -192,4 +212,15 @@ def _shorter(first: Dim, second: Dim) -> Dim:
         second
         if isinstance(second, int) or (isinstance(first, Expr) and len(second.key) < len(first.key))
         else first
+    )
+
+
+def _is_total(dim: Dim) -> bool:
+    """Whether it means something at all sizes, and so may be taken out of a conditional."""
+    return isinstance(dim, int) or all(
+        each.kind != BROADCAST
+        and (each.kind not in (QUOTIENT, REMAINDER) or isinstance(each.args[1], int))
+        and all(map(_is_total, each.args))
+        for monomial in dim.terms
+        for each in monomial
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,10 @@ from foreshape.engine.calling import apply_rule
 from foreshape.engine.declared import adopt_declared
 from foreshape.engine.demand import Demand
 from foreshape.engine.faults import Fault
+from foreshape.engine.numbering import Numbering
 from foreshape.engine.settling import Settler
 from foreshape.errors import ModelError, ShapeError
-from foreshape.graph import Graph, Node
+from foreshape.graph import Call, Graph, Node
 from foreshape.types import Type
 
 _Memo = dict[tuple[Any, ...], Sequence[Type]]
@@ -40,11 +41,13 @@ class Walk:
         self.findings = findings
         self.types: dict[str, Any] = {**graph.constants, **given, "": None}
         self.settler = Settler(current())
+        self.numbering = Numbering(graph, self.types)
         self.demand = Demand(self)
         self._run = current()
         self._given = given
         self._memo: _Memo = {}
         self._supplied_memo: _Memo = {}  # kept apart, since a hit in the other would skip looking for values
+        self._minted: dict[Call, dict[Hashable, Sequence[Type]]] = {}
         self._failed: set[Node] = set()
 
     def walk(self) -> None:
@@ -97,6 +100,8 @@ class Walk:
         return self._supplied_memo.get(key) or self._compute(node, key, self._supplied_memo)
 
     def _compute(self, node: Node, key: tuple[Any, ...], memo: _Memo) -> Sequence[Type]:
+        if node.call in self._minted and (twin := self._minted[node.call].get(self.numbering.of_node(node))):
+            return twin
         run, settle = self._run, self.settler.settle
         run.node = node
         inputs = [settle(each) if each is not None and each.is_symbolic else each for each in key[1:]]
@@ -108,8 +113,10 @@ class Walk:
                 self._failed.add(node)
                 self.findings.faults.append(Fault(node, error.with_traceback(None), self.graph, inputs))
             return node.call.blank_outputs(inputs)
-        if len(run.unknowns) == unknowns:  # a new unknown belongs to one node
+        if len(run.unknowns) == unknowns:
             memo[key] = outputs
+        else:  # a new unknown is shared only with nodes that compute the very same thing
+            self._minted.setdefault(node.call, {})[self.numbering.of_node(node)] = outputs
         return outputs
 
     def settled_types(self) -> dict[str, Type]:

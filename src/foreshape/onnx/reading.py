@@ -25,6 +25,8 @@ _FIRST_IR_WITH_DEFAULTS: Final = 4
 
 
 class OnnxGraph(Graph):
+    is_functional = True
+
     def __init__(self, proto: GraphProto | FunctionProto, folder: Path | None) -> None:
         super().__init__({}, {}, [], [])
         self.proto = proto

@@ -88,7 +88,7 @@ def predicate(x: Tensor) -> Tensor:
     return x.with_dtype("bool")
 
 
-@op("Identity", carries=True)
+@op("Identity", carries=True, recasts=True)
 def identity(x: Type) -> Type:
     return x
 
@@ -130,7 +130,7 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
 op("Clip", until=11)(same_type)
 
 
-@op("Cast", since=6, carries=True)
+@op("Cast", since=6, carries=True, recasts=True)
 def cast_to(x: Tensor, *, to: int) -> Tensor:
     return cast(x, dtype_of(to))
 

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from foreshape.dims import Dim, assume, at_least, equal, proves, require, unify, unknown
+from foreshape.dims import Dim, assume, at_least, case_by_case, equal, proves, require, unify, unknown
 from foreshape.errors import ShapeError
 from foreshape.onnx.ops.arguments import Ints, is_known, numbers, sizes
 from foreshape.registry import op
@@ -32,6 +32,8 @@ def _cut(size: Dim, start: Dim, stop: Dim, step: Dim) -> Cut:
         raise ShapeError("a step cannot be 0")
     if not isinstance(step, int):
         return Cut(None, unknown("the step of a slice is not a fixed number", high=size))
+    if step > 0 and not isinstance(stop, int):  # an exporter may choose between a size and a sentinel
+        stop = case_by_case(stop, lambda end: size if _is_beyond(end, size) and end > 0 else end)
     start_is_beyond, stop_is_beyond = _is_beyond(start, size), _is_beyond(stop, size)
     if step > 0:
         if (start_is_beyond and start > 0) or (stop_is_beyond and stop < 0):

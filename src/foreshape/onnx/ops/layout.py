@@ -54,7 +54,7 @@ def transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
     return reshaping.transpose(x, perm or range(x.rank)[::-1])
 
 
-@op("Expand", needs=(1,), carries=True)
+@op("Expand", needs=(1,), carries=True, recasts=True)
 def expand_(x: Tensor, shape: Tensor) -> Tensor:
     return expand(x, target_sizes(shape))
 

@@ -23,7 +23,7 @@ from foreshape.rules.reshaping import reshape
 from foreshape.types import Tensor
 
 
-@op("Reshape", since=5, needs=(1,), carries=True)
+@op("Reshape", since=5, needs=(1,), carries=True, recasts=True)
 def reshape_(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     if shape.value is None:
         return Tensor(x.dtype, unranked_count=x.unranked_count if x.shape is None else x.count)
