@@ -28,11 +28,11 @@ def require(condition: bool | Condition, reason: str, *sizes: object) -> None:
         current().require(condition, reason, *sizes)
 
 
-def assume(statement: str) -> None:
+def assume(statement: str, condition: bool | Condition | None = None) -> None:
     """List something that the result rests on."""
     run = current()
     if statement not in run.assumptions:
-        run.assumptions[statement] = Assumption(statement, run.node)
+        run.assumptions[statement] = Assumption(statement, run.node, condition)
 
 
 def unknown(

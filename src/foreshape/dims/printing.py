@@ -72,7 +72,7 @@ def _formula(dim: Dim) -> _Text:
     if len(dim.terms) == 1 and not dim.constant:
         return _sum(dim)
     dim = _with_remainders(dim)
-    candidates = [_sum(dim), *_folded(dim), *_factored(dim)]
+    candidates = [*_factored(dim), _sum(dim), *_folded(dim)]
     return min(candidates, key=lambda candidate: len(candidate.text))
 
 

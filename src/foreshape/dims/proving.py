@@ -141,7 +141,15 @@ class Prover:
         """Put a bound in for the bulkiest atom."""
         if expr.is_plain:
             return self._by_factoring(expr, effort)
-        target = max([each for m in expr.terms for each in m if each.args], key=lambda each: len(each.key))
+        _, _, target = max(
+            [
+                (len(a.key), a.kind == (MIN if c > 0 else MAX), a)
+                for m, c in expr.terms.items()
+                for a in m
+                if a.args
+            ],
+            key=lambda entry: entry[:2],  # of equals, the one that every operand must bound goes first
+        )
         factor, rest = split_on(expr, target)
         least, most = self.interval(factor)
         if least < 0 < most:

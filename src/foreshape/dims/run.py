@@ -33,6 +33,7 @@ class Assumption:
 
     statement: str
     node: Any = None
+    condition: bool | Condition | None = None  # the statement, where it is one about sizes
 
     def __str__(self) -> str:
         return f"{self.statement}, at node {self.node.label}" if self.node else self.statement

@@ -226,7 +226,7 @@ def stacked(item: Type | None, turns: Dim, axis: int = 0) -> Type:
     if not -item.rank - 1 <= axis <= item.rank:
         raise ShapeError(f"axis {axis} is out of range for rank {item.rank + 1}")
     if not proves(at_least(turns, 1)):
-        assume(f"{turns} is not 0, where a loop's stacked outputs would lose their sizes")
+        assume(f"{turns} is not 0, where a loop's stacked outputs would lose their sizes", at_least(turns, 1))
     shape = list(item.shape)
     shape.insert(axis % (item.rank + 1), turns)
     return Tensor(item.dtype, shape)
