@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 PUBLISHED = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "Kokoro": "onnx-community/Kokoro-82M-v1.0-ONNX"}
 FORESHAPE = shutil.which("foreshape", path=Path(sys.executable).parent) or "foreshape"
 
-# A child's peak memory starts from its parent's, so a bare interpreter stands between the suite and the command.
+# A child's peak memory starts from its parent's, so a bare interpreter starts the command.
 _METER = """
 import os, subprocess, sys, time
 start = time.perf_counter()

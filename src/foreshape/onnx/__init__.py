@@ -1,18 +1,27 @@
 """The ONNX dialect, and drop-in replacements for the functions of other tools."""
 
-from onnx import ModelProto
+from typing import TYPE_CHECKING, Any
 
-from foreshape.engine.inference import infer_graph
-from foreshape.onnx.reading import read_model
-from foreshape.onnx.writing import annotate
+from foreshape.onnx.drop_ins import InferenceError, SymbolicShapeInference, infer_shapes, infer_shapes_path
+from foreshape.onnx.single_node import infer_node_outputs
 
-__all__ = ["infer_shapes"]
+if TYPE_CHECKING:
+    from foreshape.onnx.ir_pass import ShapeInferencePass as ShapeInferencePass
+    from foreshape.onnx.ir_pass import infer_symbolic_shapes as infer_symbolic_shapes
+
+__all__ = [
+    "InferenceError",
+    "SymbolicShapeInference",
+    "infer_node_outputs",
+    "infer_shapes",
+    "infer_shapes_path",
+]
 
 
-def infer_shapes(model: ModelProto) -> ModelProto:
-    """A copy of the model with every tensor annotated."""
-    inference = infer_graph(read_model(model)).raise_faults()
-    annotated = ModelProto()
-    annotated.CopyFrom(model)
-    annotate(annotated, inference)
-    return annotated
+def __getattr__(name: str) -> Any:
+    """The names that need onnx_ir load on first use. They stay out of `__all__`, since it may be absent."""
+    if name in ("ShapeInferencePass", "infer_symbolic_shapes"):
+        from foreshape.onnx import ir_pass
+
+        return getattr(ir_pass, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

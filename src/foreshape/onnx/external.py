@@ -30,8 +30,8 @@ def carry_external_data(model: ModelProto, folder: Path, out: Path, undo: ExitSt
             continue
         if os.path.isabs(location) or not source.is_relative_to(folder):
             raise UsageError(
-                f"cannot write {out}: the external data {location!r} lies outside the model's folder, or is a "
-                "link that leads out of it; put the file itself beside the model, or write to the same folder"
+                f"cannot write {out}: the external data {location!r} lies outside the model's folder, or is "
+                "a link that leads out; put the file itself beside the model, or write to the same folder"
             )
         if not os.path.isfile(source):
             continue

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from foreshape.errors import UsageError
+from foreshape.onnx.names import names_are_text
 from foreshape.onnx.text import ONNX_TEXT, opens_as_onnx_text, parse_text, text_format_of
 from foreshape.onnx.weights import SlicedFile, read_without_weights
 from foreshape.onnx.wire import Source, Truncated, fields
@@ -74,12 +75,14 @@ def _rest(file: BinaryIO, head: bytes, limit: int, how: str) -> bytes:
 
 
 def parse_model(data: bytes) -> ModelProto:
-    """Raises UsageError with the cause alone."""
     try:
-        return _with_graph(ModelProto.FromString(data))
+        model = _with_graph(ModelProto.FromString(data))
     except DecodeError as error:
         _check_outline(data, len(data))
         raise _damaged(error) from None
+    if not names_are_text(data):
+        raise UsageError("a name in it is not UTF-8, as ONNX requires")
+    return model
 
 
 def _with_graph(model: ModelProto) -> ModelProto:
@@ -103,4 +106,4 @@ def _check_outline(source: Source, size: int) -> None:
 def _damaged(error: Exception) -> UsageError:
     if "MaxDepth" in str(error):
         return UsageError("its subgraphs or types nest deeper than protobuf's limit")
-    return UsageError(f"it is damaged, or {_NOT_ONNX.removeprefix('it ')}")
+    return UsageError("it is damaged, or is not an ONNX model")

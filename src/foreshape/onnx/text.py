@@ -8,6 +8,7 @@ from typing import Final
 from onnx import ModelProto, parser, serialization
 
 from foreshape.errors import UsageError
+from foreshape.onnx.weights import tensors_of
 
 ONNX_TEXT: Final = "onnxtxt"
 _UTF16_MARKS: Final = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -48,5 +49,15 @@ def parse_text(data: bytes, text_format: str) -> ModelProto:
 
 
 def print_text(model: ModelProto, text_format: str) -> bytes:
+    """ONNX's printer passes over what its syntax cannot hold, so its work is read back."""
     text: bytes = serialization.registry.get(text_format).serialize_proto(model)
+    if text_format == ONNX_TEXT and not _holds_every_tensor(text, model):
+        raise UsageError("ONNX's text format cannot hold all of this model; write an .onnx file")
     return text
+
+
+def _holds_every_tensor(text: bytes, model: ModelProto) -> bool:
+    try:
+        return len(list(tensors_of(parse_text(text, ONNX_TEXT)))) == len(list(tensors_of(model)))
+    except UsageError:
+        return False

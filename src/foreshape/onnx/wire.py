@@ -73,7 +73,7 @@ def fields(source: Source, start: int, end: int) -> Iterator[tuple[int, int, int
 
 
 class Rewriter(Generic[Piece]):
-    """Enters only the payloads that are `wanted`, and has `edit` give the new content of each tensor there."""
+    """Enters only the payloads that are `wanted`; `edit` gives the new content of each tensor there."""
 
     def __init__(
         self,

@@ -1,0 +1,94 @@
+"""Read an `onnx_ir.Model` as a ModelProto, leaving its weights where they are."""
+
+from typing import Final
+
+import onnx_ir as ir
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, TensorProto, helper
+from onnx_ir import serde
+
+from foreshape.engine.demand import MAX_NEEDED
+from foreshape.errors import UsageError
+
+_MAX_READ: Final = 1024  # elements; a larger tensor is a weight, unless it could hold indices
+_INDEX_DTYPES: Final = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+
+
+def model_to_proto(model: ir.Model) -> ModelProto:
+    """All that inference reads. Of a weight, that is its name, dtype and shape."""
+    proto = ModelProto(ir_version=model.ir_version)
+    proto.opset_import.extend(helper.make_opsetid(*each) for each in model.opset_imports.items())
+    _write_graph(proto.graph, model.graph)
+    for function in model.functions.values():
+        _write_function(proto.functions.add(), function)
+    return proto
+
+
+def _write_graph(proto: GraphProto, graph: ir.Graph) -> None:
+    proto.name = graph.name or ""
+    for value in graph.inputs:
+        serde.serialize_value_into(proto.input.add(), value)
+    for value in graph.outputs:
+        serde.serialize_value_into(proto.output.add(), value)
+    for name, value in graph.initializers.items():
+        tensor = proto.initializer.add()
+        _write_tensor(tensor, value if value.const_value is None else value.const_value)
+        tensor.name = name
+    _write_nodes(proto, graph)
+
+
+def _write_function(proto: FunctionProto, function: ir.Function) -> None:
+    proto.domain, proto.name, proto.overload = function.identifier()
+    proto.opset_import.extend(helper.make_opsetid(*each) for each in function.opset_imports.items())
+    proto.input.extend(value.name or "" for value in function.inputs)
+    proto.output.extend(value.name or "" for value in function.outputs)
+    for attribute in function.attributes.values():
+        if attribute.value is not None:
+            _write_attribute(proto.attribute_proto.add(), attribute)
+    _write_nodes(proto, function)
+
+
+def _write_nodes(proto: GraphProto | FunctionProto, graph: ir.Graph | ir.Function) -> None:
+    for node in graph:
+        outputs = [value.name or "" for value in node.outputs]
+        while outputs and not outputs[-1]:
+            outputs.pop()
+        written = proto.node.add(
+            name=node.name,
+            domain=node.domain,
+            op_type=node.op_type,
+            overload=node.overload,
+            input=[value.name or "" if value is not None else "" for value in node.inputs],
+            output=outputs,
+        )
+        for key, text in node.metadata_props.items():
+            written.metadata_props.add(key=key, value=text)
+        for attribute in node.attributes.values():
+            _write_attribute(written.attribute.add(), attribute)
+        for value in node.outputs:
+            if value.name and value.type is not None:
+                serde.serialize_value_into(proto.value_info.add(), value)
+
+
+def _write_attribute(proto: AttributeProto, attribute: ir.Attr) -> None:
+    if attribute.is_ref():
+        serde.serialize_reference_attribute_into(proto, attribute)  # type: ignore[arg-type]
+    elif attribute.type == ir.AttributeType.GRAPH:
+        proto.name, proto.type = attribute.name, AttributeProto.GRAPH
+        _write_graph(proto.g, attribute.value)
+    elif attribute.type == ir.AttributeType.TENSOR:
+        proto.name, proto.type = attribute.name, AttributeProto.TENSOR
+        _write_tensor(proto.t, attribute.value)
+    else:
+        serde.serialize_attribute_into(proto, attribute)
+
+
+def _write_tensor(proto: TensorProto, tensor: ir.TensorProtocol | ir.Value) -> None:
+    """A Value stands for an initializer whose elements have not been given yet."""
+    limit = MAX_NEEDED if tensor.dtype in _INDEX_DTYPES else _MAX_READ
+    if not isinstance(tensor, ir.Value) and tensor.size <= limit:
+        serde.serialize_tensor_into(proto, tensor)
+    elif tensor.dtype is not None and tensor.shape is not None:
+        proto.data_type, proto.data_location = tensor.dtype.value, TensorProto.EXTERNAL
+        proto.dims.extend(tensor.shape.numpy())
+    else:
+        raise UsageError(f"the initializer {tensor.name!r} has neither elements nor a type")
