@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Final
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
+import numpy as np
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from foreshape.errors import ModelError, UsageError
 from foreshape.onnx.type_protos import to_type_proto
 from foreshape.types import Type
 
 _FATAL_ONLY: Final = 4
+_USER_DEFINED: Final = 2  # numpy's mark on a dtype that another package added
+_EXOTIC: Final = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")  # these cross as raw bytes
 _NOISE: Final = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |(?<!\S)\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)? (?:\[with .*?\] )?"
 )
@@ -64,13 +68,42 @@ class Session:
             )
         except Exception as error:  # its errors share no narrower base
             raise Refusal(f"onnxruntime cannot load the model: {_gist(error)}") from None
+        self._exotic = [each.name for each in self._session.get_outputs() if _EXOTIC.fullmatch(each.type)]
+        self._plain = [name for name in self.names if name not in self._exotic]
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Each tensor by name: an array; a list for a sequence, a dict for a map, None for an empty optional."""
+        """Each tensor by name. A sequence is a list, a map a dict, and an empty optional None."""
         try:
-            return dict(zip(self.names, self._session.run(self.names, dict(feeds))))
+            given = {name: _wrapped(x) if _is_exotic(x) else x for name, x in feeds.items()}
+            found = dict(zip(self._plain, self._session.run(self._plain, given))) if self._plain else {}
+            if self._exotic:
+                values = self._session.run_with_ort_values(
+                    self._exotic, {n: _wrapped(x) for n, x in feeds.items()}
+                )
+                found.update(zip(self._exotic, map(_unwrapped, values)))
         except Exception as error:
             raise Refusal(_gist(error)) from None
+        return found
+
+
+def _is_exotic(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.isbuiltin == _USER_DEFINED
+
+
+def _wrapped(array: Any) -> Any:
+    header = numpy_helper.from_array(array)
+    if not header.HasField("raw_data"):
+        raise TypeError(f"an input of {array.dtype} cannot be fed beside tensors that numpy has no dtype for")
+    value = import_onnxruntime().OrtValue.ortvalue_from_shape_and_type(array.shape, header.data_type)
+    ctypes.memmove(value.data_ptr(), header.raw_data, value.tensor_size_in_bytes())
+    return value
+
+
+def _unwrapped(value: Any) -> Any:
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return numpy_helper.to_array(
+        TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
+    )
 
 
 def _prepared(model: ModelProto, outputs: list[str], inputs: Mapping[str, Type]) -> ModelProto:

@@ -1,0 +1,52 @@
+"""A whole random model, and sizes and inputs to run it on."""
+
+import random
+
+import numpy as np
+from onnx import helper
+
+from support.fuzzing import compute, control  # noqa: F401  (they register their moves)
+from support.fuzzing.builder import FLOAT, Builder, Size
+
+OPSETS = (7, 9, 10, 11, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24, 25)
+NAMES = "abc"
+LARGE = (9, 10, 11, 12, 16, 21, 30)
+
+
+def random_model(seed):
+    """The same model for the same seed. Its inputs are float32, and every size is a number or one of NAMES."""
+    rng = random.Random(seed)
+    b = Builder(rng, rng.choice(OPSETS))
+    sizes = {name: Size(8) for name in NAMES[: rng.randint(1, 3)]}
+    inputs = []
+    for i in range(rng.randint(1, 3)):
+        rank = rng.choice((1, 2, 2, 3, 3, 4))
+        shape = [rng.choice([*sizes]) if b.chance(0.65) else rng.choice((1, 2, 3, 4)) for _ in range(rank)]
+        inputs.append(helper.make_tensor_value_info(f"x{i}", FLOAT, shape))
+        b.keep(f"x{i}", FLOAT, [sizes.get(size, size) for size in shape])
+    b.grow(rng.randint(1, 5))
+    last = b.pool[-1]
+    graph = b.graph(inputs, [(b.node("Identity", last), last.dtype)])
+    opsets = [helper.make_opsetid("", b.opset), helper.make_opsetid(control.DOMAIN, 1)]
+    return helper.make_model(graph, opset_imports=opsets, functions=b.functions, ir_version=10)
+
+
+def random_sizes(model, seed):
+    """Several values for the model's size names: all equal, with a 1, with a 0, and with a large one."""
+    rng = random.Random(seed)
+    dims = [dim for each in model.graph.input for dim in each.type.tensor_type.shape.dim]
+    names = sorted({dim.dim_param for dim in dims} - {""})
+    draws = [dict.fromkeys(names, rng.choice((1, 2, 3, 4, 4, 6, 8)))]
+    for special in (1, 0, rng.choice(LARGE)) if names else ():
+        draws.append({name: rng.randint(1, 7) for name in names} | {rng.choice(names): special})
+    return [draw for i, draw in enumerate(draws) if draw not in draws[:i]]
+
+
+def random_feeds(model, sizes, seed):
+    """Floats with zeros and repeats among them, so that counts of either vary."""
+    generator = np.random.default_rng(seed)
+    feeds = {}
+    for each in model.graph.input:
+        shape = [sizes.get(dim.dim_param, dim.dim_value) for dim in each.type.tensor_type.shape.dim]
+        feeds[each.name] = np.asarray(generator.integers(-1, 4, shape) * 0.75, np.float32)
+    return feeds
