@@ -1,0 +1,144 @@
+"""One call of an ATen operator: answered at once, or kept as a node's Call.
+
+A rule takes every argument of its schema by position, defaults filled in, and the keyword-only ones that it names.
+Tensors are Tensors; a SymInt is a Dim, a SymFloat a Real and a SymBool a condition.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Final
+
+from torch._ops import OpOverload
+
+from foreshape.dims import Dim, Expr, simplify
+from foreshape.graph import Call
+from foreshape.registry import Operator
+from foreshape.torch.devices import output_device, placed
+from foreshape.torch.fallback import NoRule, ask_meta_kernel
+from foreshape.torch.numbers import boxed, unboxed
+from foreshape.torch.signatures import Aliasing, Signature, signature_of
+from foreshape.torch.variants import operator_of, run_rule
+from foreshape.types import Tensor, Type
+
+__all__ = ["AtenCall", "NoRule", "aliasing", "aten_call", "flat_outputs", "has_rule", "infer_aten"]
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Slot:
+    """Stands in a template for one of the node's inputs."""
+
+
+TENSOR: Final = Slot()
+NUMBER: Final = Slot()  # a size or other number that the graph computes, and holds as a tensor of no axes
+
+
+def has_rule(overload: OpOverload) -> bool:
+    return operator_of(overload) is not None
+
+
+def aliasing(overload: OpOverload) -> Aliasing:
+    return signature_of(overload).aliasing
+
+
+def infer_aten(overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What the operator returns, with types for tensors.
+
+    Raises ShapeError for an invalid call, NoRule where nothing can answer, and Undecided where the answer is
+    data that is not known.
+    """
+    signature = signature_of(overload)
+    whole, keywords = signature.complete(args, kwargs)
+    operator = operator_of(overload) or _stand_in(overload)
+    return _answer(operator, signature, whole, keywords, tensors_in((*whole, *keywords.values())))
+
+
+def _answer(
+    operator: Operator,
+    signature: Signature,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    tensors: Sequence[Tensor],
+) -> Any:
+    requested = kwargs.get("device") if signature.device_at is None else args[signature.device_at]
+    device = output_device(signature, tensors, requested)
+    return placed(run_rule(operator, args, kwargs), device)
+
+
+@lru_cache(1024)
+def _stand_in(overload: OpOverload) -> Operator:
+    return Operator(
+        signature_of(overload).name, lambda *args, **kwargs: ask_meta_kernel(overload, args, kwargs)
+    )
+
+
+def tensors_in(arguments: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for each in arguments:
+        if type(each) is Tensor:
+            found.append(each)
+        elif type(each) is list or type(each) is tuple:
+            found += [item for item in each if type(item) is Tensor]
+    return found
+
+
+def flat_outputs(result: Any) -> list[Tensor]:
+    """A result as a node's outputs: lists opened, None left out, and a number as a tensor of no axes."""
+    if type(result) is list or type(result) is tuple:
+        return [output for each in result for output in flat_outputs(each)]
+    return [] if result is None else [result if type(result) is Tensor else boxed(result)]
+
+
+def _converted(args: Iterable[Any], kwargs: Mapping[str, Any], convert: Callable[[Any], Any]) -> Arguments:
+    def each(given: Any) -> Any:
+        return tuple(map(convert, given)) if type(given) is list or type(given) is tuple else convert(given)
+
+    return tuple(map(each, args)), {name: each(given) for name, given in kwargs.items()}
+
+
+class AtenCall(Call):
+    """`template` holds every argument, with a Slot for each input of the node, in order."""
+
+    __slots__ = ("overload", "signature", "template")
+
+    def __init__(
+        self, overload: OpOverload, operator: Operator | None, template: Arguments, output_count: int
+    ) -> None:
+        self.overload, self.signature, self.template = overload, signature_of(overload), template
+        self.name, self.operator, self.output_count = self.signature.name, operator, output_count
+        self.attributes = self.arguments = template[1]
+        self.bodies = ()
+
+    def arrange(self, inputs: Sequence[Type | None]) -> Arguments:
+        """The arguments that the rule and the other parts of its record take."""
+        supply = iter(inputs)
+
+        def fill(given: Any) -> Any:
+            if type(given) is Slot:
+                return next(supply) if given is TENSOR else unboxed(next(supply))
+            return simplify(given) if type(given) is Expr else given
+
+        return _converted(*self.template, fill)
+
+    def map(self, convert: Callable[[Dim], Dim]) -> AtenCall:
+        """The same call with every formula among its arguments converted."""
+        template = _converted(*self.template, lambda given: convert(given) if type(given) is Expr else given)
+        return AtenCall(self.overload, self.operator, template, self.output_count)
+
+    def infer(self, inputs: Sequence[Any]) -> Any:
+        assert self.operator is not None
+        result = _answer(self.operator, self.signature, *self.arrange(inputs), inputs)
+        return result if type(result) is Tensor else flat_outputs(result)
+
+
+def aten_call(
+    overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], output_count: int | None = None
+) -> AtenCall:
+    """From the arguments of `infer_aten`. Pass `len(flat_outputs(result))` to spare it a second inference."""
+    if output_count is None:
+        output_count = len(flat_outputs(infer_aten(overload, args, kwargs)))
+    whole = signature_of(overload).complete(args, kwargs)
+    template = _converted(*whole, lambda given: TENSOR if type(given) is Tensor else given)
+    return AtenCall(overload, operator_of(overload) or _stand_in(overload), template, output_count)

@@ -1,0 +1,26 @@
+"""A graph holds a Python number as a tensor of no axes."""
+
+from typing import Any, Final
+
+from foreshape.dims import Expr, unequal
+from foreshape.torch.promotion import as_tensor, dtype_of_number
+from foreshape.types import FLOATS, Tensor
+
+SOME_FLOAT: Final = float("nan")  # a float of unknown value: no rule carries a NaN
+
+
+def boxed(number: Any) -> Tensor:
+    dtype = dtype_of_number(number)
+    return as_tensor(number, "float64" if dtype in FLOATS else dtype)
+
+
+def unboxed(x: Any) -> Any:
+    """Raises Undecided for an integer or a bool of unknown value."""
+    if x.value is None and x.dtype in FLOATS:
+        return SOME_FLOAT
+    return number_of(x.item(), x.dtype)
+
+
+def number_of(element: Any, dtype: str) -> Any:
+    """An element as Python would have it."""
+    return unequal(element, 0) if dtype == "bool" and isinstance(element, int | Expr) else element

@@ -1,0 +1,134 @@
+"""What the bindings share: their names, and the checks that many kernels make."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, TypeAlias, TypeVar
+
+import torch
+
+from foreshape.dims import Dim, any_of, at_least, equal, require, unify
+from foreshape.errors import ShapeError, Undecided
+from foreshape.registry import Rule, op
+from foreshape.rules.strides import agree, channels_last, laid, laid_like
+from foreshape.rules.values import normalize_axis
+from foreshape.torch.dtypes import INEXACT
+from foreshape.types import FLOATS, UNKNOWN_DTYPE, Shape, Tensor
+
+Ints: TypeAlias = Sequence[int]
+Sizes: TypeAlias = Sequence[Dim]
+Format: TypeAlias = torch.memory_format | None
+
+_F = TypeVar("_F", bound=Rule)
+_CHANNELS_LAST_RANKS: Final = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
+
+def aten(names: str, **parts: Any) -> Callable[[_F], _F]:
+    """`@op` for names parted by spaces, as in "mm add.Tensor": the namespace and ".default" are understood."""
+    return op(
+        *[f"aten::{name}" if "." in name else f"aten::{name}.default" for name in names.split()], **parts
+    )
+
+
+def fixed(number: Dim, what: str) -> int:
+    if not isinstance(number, int):
+        raise Undecided(f"{what} depends on {number}")
+    return number
+
+
+def axis_of(x: Tensor, dim: int) -> int:
+    """A tensor of no axes counts as one of rank 1."""
+    return normalize_axis(dim, x.rank or 1)
+
+
+def axes_of(x: Tensor, dims: Iterable[int]) -> list[int]:
+    """Distinct axes; none for a tensor that has none."""
+    axes = [axis_of(x, dim) for dim in dims]
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"the axes {axes} repeat")
+    return axes if x.rank else []
+
+
+def size_along(x: Tensor, dim: int) -> Dim:
+    return (x.dims or (1,))[axis_of(x, dim)]
+
+
+def per_axis(given: Any, count: int, what: str) -> tuple[Any, ...]:
+    """One number stands for all."""
+    items = tuple(given) if type(given) in (list, tuple) else (given,)
+    if len(items) not in (1, count):
+        raise ShapeError(f"{what} must have 1 or {count} items, and is {list(items)}")
+    return items if len(items) == count else items * count
+
+
+def require_rank(x: Tensor, low: int, high: int | None = None, what: str = "the input") -> None:
+    if x.rank < low or (high is not None and x.rank > high):
+        wanted = f"at least {low}" if high is None else " to ".join(map(str, dict.fromkeys((low, high))))
+        raise ShapeError(f"{what} must have rank {wanted}, and is {x}")
+
+
+def require_shape(x: Tensor, shape: Sizes, what: str) -> None:
+    if x.shape != shape:
+        for size, wanted in zip(x.of_rank(len(shape), what), shape):
+            unify(size, wanted, f"{what} has the wrong shape")
+
+
+def require_positive(sizes: Iterable[Dim], reason: str, unless_empty: Sizes = ()) -> None:
+    for size in sizes:
+        if type(size) is not int or size < 1:
+            require(any_of(at_least(size, 1), *[equal(each, 0) for each in unless_empty]), reason, size)
+
+
+def require_dtype(x: Tensor, allowed: Sequence[str], what: str) -> None:
+    if x.dtype not in allowed and x.dtype != UNKNOWN_DTYPE:
+        raise ShapeError(f"{what} must be {' or '.join(allowed)}, and is {x}")
+
+
+def require_float(dtype: str, *, complex_too: bool = False) -> str:
+    if dtype not in (INEXACT if complex_too else FLOATS) and dtype != UNKNOWN_DTYPE:
+        raise ShapeError(f"it takes floating-point tensors, not {dtype}")
+    return dtype
+
+
+def same_dtype(first: Tensor, *others: Tensor | None) -> str:
+    for other in others:
+        if (
+            other is not None
+            and other.dtype != first.dtype
+            and UNKNOWN_DTYPE not in (first.dtype, other.dtype)
+        ):
+            raise ShapeError(f"the inputs must have one dtype, and have {first.dtype} and {other.dtype}")
+    return first.dtype
+
+
+def fresh(x: Tensor, dtype: str | None = None) -> Tensor:
+    """Other elements in the same shape, with the axes in the same order in memory."""
+    return laid_like(Tensor(dtype or x.dtype, x.shape), (x,))
+
+
+def formatted(result: Tensor, model: Tensor, memory_format: Format) -> Tensor:
+    """Laid out as a `memory_format` argument asks; by default, like the model."""
+    if memory_format is None or memory_format == torch.preserve_format:
+        return laid_like(result, (model,))
+    if memory_format == torch.contiguous_format:
+        return laid(result, None)
+    return laid(
+        result, channels_last(result.of_rank(_CHANNELS_LAST_RANKS[memory_format], "a channels-last tensor"))
+    )
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether kernels take it for an image with its channels innermost."""
+    if x.strides is None or x.rank not in (4, 5) or 0 in x.strides:
+        return False
+    packed = laid_like(x, (x,)).strides
+    return packed is not None and agree(x.dims, packed, channels_last(x.dims))
+
+
+def image(dtype: str, shape: Shape, *models: Tensor) -> Tensor:
+    """Channels-last if one of the models is, and else contiguous."""
+    result = Tensor(dtype, shape)
+    return laid(result, channels_last(shape)) if any(map(is_channels_last, models)) else result
+
+
+def masked(results: Sequence[Tensor | None], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """A backward operator makes only the gradients that are wanted."""
+    return tuple([result if keep else None for result, keep in zip(results, wanted)])

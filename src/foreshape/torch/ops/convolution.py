@@ -1,0 +1,142 @@
+"""Convolution, its transpose and its gradients; and unfolding into patches."""
+
+from typing import Any
+
+from foreshape.dims import Dim, at_least, equal, product, require, unify
+from foreshape.errors import ShapeError
+from foreshape.rules import window
+from foreshape.rules.window import Window
+from foreshape.torch.ops.arguments import (
+    Ints,
+    Sizes,
+    aten,
+    image,
+    masked,
+    per_axis,
+    require_positive,
+    require_rank,
+    require_shape,
+    same_dtype,
+)
+from foreshape.torch.ops.views import squeeze, unsqueeze
+from foreshape.types import Tensor
+
+
+def windows_of(kernel: Sizes, stride: Any, padding: Any, dilation: Any) -> list[Window]:
+    count = len(kernel)
+    columns = [
+        per_axis(*pair) for pair in ((stride, count, "the stride"), (dilation, count, "the dilation"), (padding, count, "the padding"))
+    ]  # fmt: skip
+    require_positive(kernel, "a kernel's size must be positive")
+    for amount in columns[2]:
+        require(at_least(amount, 0), "padding is negative", amount)
+    return [Window(size, step, spacing, pad, pad) for size, step, spacing, pad in zip(kernel, *columns)]
+
+
+@aten("convolution _convolution")
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Ints, padding: Sizes, dilation: Ints,
+    transposed: bool, output_padding: Sizes, groups: int, *_: bool,
+) -> Tensor:  # fmt: skip
+    require_rank(weight, 3, None, "the weight")
+    source, windows = x.of_rank(weight.rank), windows_of(weight.dims[2:], stride, padding, dilation)
+    require_positive(source[2:], "only the batch and the channels may be empty", unless_empty=source[:2])
+    if transposed:
+        space = []
+        for size, each, extra in zip(
+            source[2:], windows, per_axis(output_padding, len(windows), "output_padding")
+        ):
+            each.slack(size)
+            require(at_least(extra, 0), "output_padding is negative", extra)
+            require(
+                at_least(max(each.stride, each.dilation), extra + 1), "output_padding is too large", extra
+            )
+            space.append(each.spread(size, extra))
+        require_positive(space, "the output would be empty", unless_empty=source[:2])
+        shape = (source[0], window.convolution_channels(source[1], weight.dims, bias, groups, True), *space)
+    else:
+        shape = window.convolution(source, weight.dims, bias, windows, groups)
+    return image(same_dtype(x, weight, bias), shape, x, weight)
+
+
+def _bind_convolutions(rank: int) -> None:
+    def batched(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        require_rank(x, rank + 1, rank + 2)
+        if x.rank == rank + 2:
+            return convolution(x, weight, *rest)
+        return squeeze(convolution(unsqueeze(x, 0), weight, *rest), 0)
+
+    @aten(f"conv{rank}d conv{rank}d.padding")
+    def forward(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Ints,
+        padding: Any,
+        dilation: Ints,
+        groups: int,
+    ) -> Tensor:
+        if padding == "same":
+            if any(step != 1 for step in per_axis(stride, rank, "the stride")):
+                raise ShapeError("padding='same' needs a stride of 1")
+            require_positive(weight.dims[2:], "a kernel's size must be positive")
+            weight = Tensor(
+                weight.dtype, (*weight.dims[:2], *[1] * len(weight.dims[2:])), strides=weight.strides
+            )
+        elif isinstance(padding, str) and padding != "valid":
+            raise ShapeError(f"there is no padding {padding!r}")
+        amounts = 0 if isinstance(padding, str) else padding
+        return batched(x, weight, bias, stride, amounts, dilation, False, (), groups)
+
+    @aten(f"conv_transpose{rank}d" + ".input" * (rank > 1))
+    def transposed(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Ints,
+        padding: Sizes,
+        extra: Sizes,
+        groups: int,
+        dilation: Ints,
+    ) -> Tensor:
+        return batched(x, weight, bias, stride, padding, dilation, True, extra, groups)
+
+
+for _rank in (1, 2, 3):
+    _bind_convolutions(_rank)
+
+
+@aten("convolution_backward")
+def convolution_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, _: Sizes | None, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    *settings, wanted = rest
+    require_shape(grad, convolution(x, weight, None, *settings).dims, "the gradient")
+    grads = [image(each.dtype, each.dims, x, weight) for each in (x, weight)]
+    return masked([*grads, Tensor(grad.dtype, (grad.dims[1],))], wanted)
+
+
+def _patch_count(space: Sizes, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Dim:
+    if {len(each) for each in (space, kernel, dilation, padding, stride)} != {2}:
+        raise ShapeError("patches have two axes")
+    return product(
+        [each.count(size) for each, size in zip(windows_of(kernel, stride, padding, dilation), space)]
+    )
+
+
+@aten("im2col")
+def im2col(x: Tensor, kernel: Ints, *settings: Ints) -> Tensor:
+    require_rank(x, 3, 4)
+    require_positive(x.dims[-3:], "only the batch may be empty")
+    count = _patch_count(x.dims[-2:], kernel, *settings)
+    return Tensor(x.dtype, (*x.dims[:-3], x.dims[-3] * product(kernel), count))
+
+
+@aten("col2im")
+def col2im(x: Tensor, space: Sizes, kernel: Ints, *settings: Ints) -> Tensor:
+    require_rank(x, 2, 3)
+    require_positive(x.dims[-2:], "only the batch may be empty")
+    unify(x.dims[-1], _patch_count(space, kernel, *settings), "the patches do not fill the output")
+    area = product(kernel)
+    require(equal(x.dims[-2] % area, 0), "the kernel's area must divide the rows", x.dims[-2], area)
+    return Tensor(x.dtype, (*x.dims[:-2], x.dims[-2] // area, *space))

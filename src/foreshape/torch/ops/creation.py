@@ -1,0 +1,194 @@
+"""Operators that make a tensor from sizes, copy or convert one, or read a number from one."""
+
+from typing import Any
+
+import torch
+
+from foreshape.dims import Dim, Expr, at_least, equal, require, unknown
+from foreshape.errors import ShapeError, UsageError
+from foreshape.rules import creation, elements
+from foreshape.rules.elementwise import cast
+from foreshape.rules.strides import laid, laid_like, packed, strides_of
+from foreshape.rules.values import filled, normalize_axis, uniform
+from foreshape.torch.dtypes import DTYPE_OF, default_float, dtype_or
+from foreshape.torch.numbers import number_of
+from foreshape.torch.ops.arguments import Format, Ints, Sizes, aten, formatted, require_float, require_rank
+from foreshape.torch.ops.elementwise import numeric
+from foreshape.torch.ops.views import as_strided, expand
+from foreshape.torch.promotion import as_tensor, dtype_of_number, element_of, require_castable
+from foreshape.types import FLOATS, Tensor
+
+Dtype = torch.dtype | None
+
+
+def full(size: Sizes, number: Any, dtype: str, layout: torch.layout | None = None) -> Tensor:
+    if layout not in (None, torch.strided):
+        raise UsageError(f"tensors of layout {layout} are not supported")
+    return creation.fill(dtype, size, None if number is None else element_of(number, dtype))
+
+
+def _bind_fill(name: str, number: int | None) -> None:
+    @aten(f"{name}.memory_format" if number is None else name)
+    def plain(size: Sizes, *, dtype: Dtype, layout: Any, memory_format: Format = None) -> Tensor:
+        result = full(size, number, dtype_or(dtype, default_float()), layout)
+        return formatted(result, result, memory_format)
+
+    @aten(f"{name}_like")
+    def like(x: Tensor, *, dtype: Dtype, memory_format: Format) -> Tensor:
+        return full_like(x, number, dtype=dtype, memory_format=memory_format)
+
+    @aten(f"new_{name}")
+    def new(x: Tensor, size: Sizes, *, dtype: Dtype) -> Tensor:
+        return full(size, number, dtype_or(dtype, x.dtype))
+
+
+_bind_fill("empty", None)
+_bind_fill("zeros", 0)
+_bind_fill("ones", 1)
+
+aten("full")(lambda size, number, *, dtype: full(size, number, dtype_or(dtype, dtype_of_number(number))))
+aten("new_full")(lambda x, size, number, *, dtype: full(size, number, dtype_or(dtype, x.dtype)))
+aten("scalar_tensor")(lambda number, *, dtype: full((), number, dtype_or(dtype, default_float())))
+aten("_efficientzerotensor")(lambda size, *, dtype: full(size, 0, dtype_or(dtype, default_float())))
+
+
+@aten("full_like")
+def full_like(x: Tensor, number: Any, *, dtype: Dtype, memory_format: Format) -> Tensor:
+    return formatted(full(x.dims, number, dtype_or(dtype, x.dtype)), x, memory_format)
+
+
+@aten("empty_strided")
+def empty_strided(size: Sizes, stride: Sizes, *, dtype: Dtype) -> Tensor:
+    return as_strided(Tensor(dtype_or(dtype, default_float())), size, stride, None)
+
+
+@aten("new_empty_strided")
+def new_empty_strided(x: Tensor, size: Sizes, stride: Sizes, *, dtype: Dtype) -> Tensor:
+    return as_strided(Tensor(dtype_or(dtype, x.dtype)), size, stride, None)
+
+
+@aten("empty_permuted")
+def empty_permuted(size: Sizes, order: Ints, *, dtype: Dtype) -> Tensor:
+    if sorted(order) != list(range(len(size))):
+        raise ShapeError(f"{list(order)} is not an order of the axes of {list(size)}")
+    return laid(full(size, None, dtype_or(dtype, default_float())), packed(tuple(size), order[::-1]))
+
+
+@aten("rand randn rand.generator randn.generator", random=True)
+def rand(size: Sizes, *, dtype: Dtype) -> Tensor:
+    return full(size, None, require_float(dtype_or(dtype, default_float()), complex_too=True))
+
+
+@aten("rand_like randn_like randint_like randint_like.low_dtype", random=True)
+def rand_like(x: Tensor, *_: Any, dtype: Dtype, memory_format: Format) -> Tensor:
+    return full_like(x, None, dtype=dtype, memory_format=memory_format)
+
+
+@aten("randint randint.generator randint.low randint.low_generator", random=True)
+def randint(*args: Any, dtype: Dtype) -> Tensor:
+    low, high, size = (0, *args)[-3:]
+    require(at_least(high, low + 1), "the range to draw from is empty", low, high)
+    return full(size, None, dtype_or(dtype, "int64"))
+
+
+aten("randperm randperm.generator", random=True)(
+    lambda n, *, dtype: full((n,), None, dtype_or(dtype, "int64"))
+)
+aten("eye eye.m")(lambda *sizes, dtype: full((sizes[0], sizes[-1]), None, dtype_or(dtype, default_float())))
+
+
+@aten("linspace logspace")
+def linspace(start: Any, end: Any, steps: Dim, *_: Any, dtype: Dtype) -> Tensor:
+    natural = dtype_of_number(1j if isinstance(start, complex) or isinstance(end, complex) else 1.0)
+    if natural not in FLOATS:
+        require_castable(natural, dtype_or(dtype, natural))
+    return full((steps,), None, dtype_or(dtype, natural))
+
+
+@aten("arange arange.start arange.start_step")
+def arange(*ends: Any, dtype: Dtype) -> Tensor:
+    numbers = [0, ends[0], 1] if len(ends) == 1 else [*ends, 1][:3]
+    is_whole = all(isinstance(each, int | Expr) for each in numbers)
+    made = numeric(dtype_or(dtype, "int64" if is_whole else default_float()))
+    start, stop, step = numbers = [element_of(each, "int64" if is_whole else "float64") for each in numbers]
+    if None in numbers:
+        return Tensor(made, (unknown("the ends of a range are data", "range"),))
+    if isinstance(step, int | float):
+        rises = elements.greater_or_equal(*((stop, start) if step > 0 else (start, stop)))
+        if rises == 0 or float("inf") in (abs(each) for each in numbers if isinstance(each, float)):
+            raise ShapeError(f"a range from {start} in steps of {step} never reaches {stop}")
+        if is_whole:
+            require(at_least((stop - start) * step, 0), "a range runs against its step", start, stop)
+    if is_whole:
+        return cast(creation.arange("int64", start, stop, step), made)
+    if made == "int64":  # the kernel drops the fractions first
+        numbers = [elements.cast(each, "float64", made) for each in numbers]
+        if None not in numbers:
+            return creation.arange(made, *numbers).bare
+    return creation.arange("float64", start, stop, step).with_dtype(made)
+
+
+@aten("clone contiguous")
+def clone(x: Tensor, *, memory_format: Format) -> Tensor:
+    return formatted(x, x, memory_format)
+
+
+aten("lift_fresh_copy")(lambda x: laid(x, None))
+
+
+@aten("_to_copy")
+def to_copy(x: Tensor, *, dtype: Dtype, memory_format: Format) -> Tensor:
+    return formatted(cast(x, dtype_or(dtype, x.dtype)), x, memory_format)
+
+
+def _to(x: Tensor, dtype: str, copy: bool, memory_format: Format) -> Tensor:
+    if dtype == x.dtype and not copy and memory_format in (None, torch.preserve_format):
+        return x
+    return formatted(cast(x, dtype), x, memory_format)
+
+
+aten("to.dtype")(lambda x, dtype, _, copy, form: _to(x, DTYPE_OF[dtype], copy, form))
+aten("to.device")(lambda x, _, dtype, __, copy, form: _to(x, DTYPE_OF[dtype], copy, form))
+aten("to.other")(lambda x, other, _, copy, form: _to(x, other.dtype, copy, form))
+aten("type_as")(lambda x, other: _to(x, other.dtype, False, None))
+
+
+@aten("to.dtype_layout")
+def to_layout(x: Tensor, *, dtype: Dtype, copy: bool, memory_format: Format) -> Tensor:
+    return _to(x, dtype_or(dtype, x.dtype), copy, memory_format)
+
+
+@aten("copy")
+def copy(x: Tensor, source: Any, *_: bool) -> Tensor:
+    return laid_like(expand(as_tensor(source, x.dtype), x.dims), (x,))
+
+
+@aten("fill.Scalar fill.Tensor zero")
+def fill(x: Tensor, value: Any = 0) -> Tensor:
+    number = as_tensor(value, x.dtype)
+    require_rank(number, 0, 0, "the value")
+    return laid_like(filled(x.dtype, x.dims, uniform(number)), (x,))
+
+
+aten("fill_.Scalar fill_.Tensor zero_")(lambda x, *value: laid(fill(x, *value), x.strides))
+
+
+@aten("resize_")
+def resize_(x: Tensor, size: Sizes, *, memory_format: Format) -> Tensor:
+    if tuple(size) == x.shape and memory_format is None:
+        return x
+    result = full(size, None, x.dtype)
+    return formatted(result, result, memory_format)
+
+
+@aten("_local_scalar_dense item")
+def item(x: Tensor) -> Any:
+    require(equal(x.count, 1), f"only a tensor of one element is a number, and this is {x}")
+    return number_of(x.item() if x.span is None else x.span[0], x.dtype)
+
+
+aten("is_nonzero")(lambda x: item(cast(x, "bool")))
+aten("sym_size.int size.int")(lambda x, dim: x.dims[normalize_axis(dim, x.rank)])
+aten("sym_stride.int stride.int")(lambda x, dim: strides_of(x)[normalize_axis(dim, x.rank)])
+aten("sym_numel numel")(lambda x: x.count)
+aten("is_same_size")(lambda x, other: x.rank == other.rank and all(map(equal, x.dims, other.dims)))

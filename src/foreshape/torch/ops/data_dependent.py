@@ -1,0 +1,117 @@
+"""Operators whose output sizes depend on data: one bounded unknown each."""
+
+from typing import Any
+
+from foreshape.dims import Dim, at_least, maximum, proves, require, unify, unknown
+from foreshape.rules.counting import count_distinct, count_nonzero
+from foreshape.rules.elementwise import expand, require_stretches
+from foreshape.rules.strides import laid
+from foreshape.rules.values import normalize_axis, picked, span_of, uniform, with_size
+from foreshape.torch.ops.arguments import (
+    aten,
+    require_dtype,
+    require_float,
+    require_positive,
+    require_rank,
+    require_shape,
+)
+from foreshape.torch.ops.elementwise import whole
+from foreshape.torch.ops.indexing import INDEX_DTYPES
+from foreshape.types import Tensor
+
+
+@aten("nonzero argwhere")
+def nonzero(x: Tensor) -> Tensor:
+    count = count_nonzero(x, "nonzero")
+    return laid(Tensor("int64", (count, x.rank)), (1, count))
+
+
+aten("nonzero_numpy where")(lambda x: [Tensor("int64", (count_nonzero(x, "nonzero"),))] * (x.rank or 1))
+
+
+@aten("masked_select")
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    require_dtype(mask, ("bool",), "the mask")
+    return picked(x, (count_nonzero(expand(mask, x.dims), "kept"),), None)
+
+
+def _distinct(x: Tensor, dim: int | None, inverse: bool, counts: bool) -> tuple[Tensor, Tensor, Tensor]:
+    shape, axis = ((x.count,), 0) if dim is None else (x.dims, normalize_axis(dim, x.rank))
+    count = count_distinct(x, shape[axis])
+    return (
+        Tensor(x.dtype, with_size(shape, axis, count)),
+        Tensor("int64", (x.shape if dim is None else (shape[axis],)) if inverse else (0,)),
+        Tensor("int64", (count if counts else 0,)),
+    )
+
+
+@aten("_unique2")
+def unique(x: Tensor, _: bool, inverse: bool, counts: bool) -> tuple[Tensor, ...]:
+    return _distinct(x, None, inverse or counts, counts)
+
+
+aten("unique_dim")(lambda x, dim, *_: _distinct(x, dim, True, True))
+
+
+@aten("unique_consecutive")
+def unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: int | None) -> tuple[Tensor, ...]:
+    if dim is None or (dim == 0 and x.rank == 1):
+        return _distinct(x, None, inverse, counts)
+    return _distinct(x, dim, True, True)
+
+
+def _total(repeats: Tensor, count: Dim, stated: Dim | None) -> Dim:
+    """The sum of the repeats of `count` items."""
+    require_rank(repeats, 0, 1, "the repeats")
+    require_dtype(repeats, INDEX_DTYPES, "the repeats")
+    require_stretches(repeats.dims, (count,), "the repeats")
+    for each in repeats.value or ():
+        require(at_least(each, 0), "a number of repeats is negative", each)
+    known: Any = uniform(repeats)
+    total = known * count if known is not None else None if repeats.value is None else sum(repeats.value)
+    if total is None:
+        return unknown("it is the sum of the repeats", "repeats") if stated is None else stated
+    return total if stated is None else unify(total, stated, "output_size is not the sum of the repeats")
+
+
+@aten("repeat_interleave.Tensor")
+def repeat_positions(repeats: Tensor, *, output_size: Dim | None) -> Tensor:
+    return Tensor(repeats.dtype, (_total(repeats, repeats.of_rank(1, "the repeats")[0], output_size),))
+
+
+@aten("repeat_interleave.self_Tensor repeat_interleave.self_int")
+def repeat_interleave(x: Tensor, repeats: Any, dim: int | None, *, output_size: Dim | None) -> Tensor:
+    shape, axis = ((x.count,), 0) if dim is None else (x.dims, normalize_axis(dim, x.rank))
+    repeats = repeats if type(repeats) is Tensor else Tensor("int64", (), (repeats,))
+    return picked(x, with_size(shape, axis, _total(repeats, shape[axis], output_size)), None)
+
+
+@aten("bincount")
+def bincount(x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
+    require_rank(x, 1, 1)
+    whole(x.dtype)
+    require(at_least(least, 0), "minlength is negative", least)
+    if x.count == 0:
+        return Tensor("int64", (least,))
+    if weights is not None:
+        require_shape(weights, x.dims, "the weights")
+    dtype = "int64" if weights is None else "float32" if weights.dtype == "float32" else "float64"
+    if (span := span_of(x)) and proves(at_least(x.count, 1)):
+        return Tensor(dtype, (maximum(span[1] + 1, least),))
+    return Tensor(dtype, (unknown("it is the greatest element, and one more", "bins", low=least),))
+
+
+@aten("histc")
+def histc(x: Tensor, bins: int, *_: Any) -> Tensor:
+    require_positive([bins], "the number of bins must be positive")
+    return Tensor(x.dtype if x.device else require_float(x.dtype), (bins,))
+
+
+@aten("multinomial", random=True)
+def multinomial(x: Tensor, samples: Dim, replacement: bool) -> Tensor:
+    require_rank(x, 1, 2)
+    require_float(x.dtype)
+    require_positive([samples], "the number of samples must be positive")
+    if not replacement:
+        require(at_least(x.dims[-1], samples), "there are too few classes to draw from", samples, x.dims[-1])
+    return Tensor("int64", (*x.dims[:-1], samples))

@@ -1,0 +1,201 @@
+"""Operators that work element by element on operands that broadcast."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+from foreshape.errors import ShapeError
+from foreshape.rules import elements
+from foreshape.rules.elements import Compute
+from foreshape.rules.elementwise import elementwise
+from foreshape.rules.strides import laid, laid_like
+from foreshape.rules.values import uniform
+from foreshape.torch.dtypes import INEXACT, REAL_PART
+from foreshape.torch.ops.arguments import aten, require_dtype, require_float, require_rank, same_dtype
+from foreshape.torch.ops.views import expand
+from foreshape.torch.promotion import as_tensor, complex_of, dtype_of_number, floating, result_dtype
+from foreshape.types import Tensor
+
+_COMPUTED_IN: Final = frozenset({"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64"})
+
+
+def pointwise(
+    dtype: str, operands: Sequence[Any], compute: Compute | None = None, common: str | None = None
+) -> Tensor:
+    """Operands are tensors or numbers. `compute` gives one element, from theirs in the `common` dtype."""
+    tensors = known = [each for each in operands if type(each) is Tensor]
+    common = common or dtype
+    if compute and common in _COMPUTED_IN and all([each.value or each.span for each in tensors]):  # noqa: C419
+        known = [as_tensor(each, common) for each in operands]
+    else:
+        compute = None
+    return laid_like(elementwise(dtype, known, compute), tensors)
+
+
+def real(dtype: str) -> str:
+    if dtype in REAL_PART:
+        raise ShapeError("it does not take complex numbers")
+    return dtype
+
+
+def numeric(dtype: str) -> str:
+    if dtype == "bool":
+        raise ShapeError("it does not take bool tensors")
+    return dtype
+
+
+def whole(dtype: str) -> str:
+    if dtype in INEXACT:
+        raise ShapeError(f"it takes integer or bool tensors, not {dtype}")
+    return dtype
+
+
+def _scaled(left: Any, right: Any, alpha: Any, compute: Compute) -> Tensor:
+    dtype = result_dtype((left, right))
+    if type(alpha) is not int:
+        kind = dtype_of_number(alpha)
+        if (kind in INEXACT and dtype not in INEXACT) or (kind == "bool" and dtype != "bool"):
+            raise ShapeError(f"alpha, {alpha}, does not suit tensors of {dtype}")
+    return pointwise(dtype, (left, right), compute if alpha == 1 and dtype != "bool" else None)
+
+
+@aten("add.Tensor add.Scalar")
+def add(left: Any, right: Any, alpha: Any = 1) -> Tensor:
+    return _scaled(left, right, alpha, elements.add)
+
+
+@aten("sub.Tensor sub.Scalar subtract.Tensor subtract.Scalar")
+def subtract(left: Any, right: Any, alpha: Any = 1) -> Tensor:
+    for each in (left, right):
+        numeric(each.dtype if type(each) is Tensor else dtype_of_number(each))
+    return _scaled(left, right, alpha, elements.subtract)
+
+
+aten("rsub.Tensor rsub.Scalar")(lambda right, left, alpha=1: subtract(left, right, alpha))
+
+
+@aten(
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode divide.Tensor divide.Scalar divide.Tensor_mode "
+    "divide.Scalar_mode true_divide.Tensor true_divide.Scalar"
+)
+def divide(left: Any, right: Any, *, rounding_mode: str | None = None) -> Tensor:
+    dtype = result_dtype((left, right))
+    if rounding_mode is None:
+        return pointwise(floating(dtype), (left, right), elements.divide)
+    if rounding_mode not in ("floor", "trunc"):
+        raise ShapeError(f"the rounding mode must be 'floor' or 'trunc', not {rounding_mode!r}")
+    compute = elements.floor_divide if rounding_mode == "floor" else elements.divide
+    return pointwise(numeric(real(dtype)), (left, right), None if dtype in INEXACT else compute)
+
+
+@aten("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
+def power(base: Any, exponent: Any) -> Tensor:
+    dtype = result_dtype((base, exponent))
+    if dtype not in INEXACT and isinstance(exponent, int) and exponent < 0:
+        raise ShapeError("an integer has no negative powers")
+    return pointwise(dtype, (base, exponent), elements.power if dtype == "int64" else None)
+
+
+def _bind(
+    names: str,
+    dtype_of: Callable[[str], str],
+    compute: Compute | None = None,
+    on_bools: Compute | None = None,
+) -> None:
+    @aten(names)
+    def rule(*operands: Any) -> Tensor:
+        dtype = dtype_of(result_dtype(operands))
+        return pointwise(dtype, operands, on_bools if dtype == "bool" else compute)
+
+
+def _both(*names: str) -> str:
+    return " ".join(f"{name}.Tensor {name}.Scalar" for name in names)
+
+
+_bind(_both("mul", "multiply"), str, elements.multiply, elements.logical_and)
+_bind("maximum max.other fmax clamp_min clamp_min.Tensor", real, elements.maximum, elements.maximum)
+_bind("minimum min.other fmin clamp_max clamp_max.Tensor", real, elements.minimum, elements.minimum)
+_bind(_both("remainder") + " remainder.Scalar_Tensor", lambda d: numeric(real(d)), elements.modulo)
+_bind(_both("fmod"), lambda d: numeric(real(d)), elements.c_modulo)
+_bind("floor_divide floor_divide.Scalar", lambda d: numeric(real(d)), elements.floor_divide)
+_bind(_both("bitwise_and", "__and__") + " bitwise_and.Scalar_Tensor", whole, None, elements.logical_and)
+_bind(_both("bitwise_or", "__or__") + " bitwise_or.Scalar_Tensor", whole, None, elements.logical_or)
+_bind(_both("bitwise_xor", "__xor__") + " bitwise_xor.Scalar_Tensor", whole, None, elements.logical_xor)
+_bind(
+    _both("__lshift__", "__rshift__") + " bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar "
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar gcd lcm",
+    lambda d: numeric(whole(d)),
+)
+_bind(
+    _both("copysign") + " atan2 arctan2 xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self",
+    lambda d: floating(real(d)),
+)
+_bind("hypot nextafter igamma igammac logaddexp2", require_float)
+_bind("logaddexp", lambda d: require_float(d, complex_too=True))
+_bind("addcmul", numeric)
+_bind("addcdiv", lambda d: require_float(d, complex_too=True))
+
+
+def _bind_comparison(names: str, compute: Compute, check: Callable[[str], str]) -> None:
+    @aten(_both(*names.split()))
+    def comparison(left: Any, right: Any) -> Tensor:
+        return pointwise("bool", (left, right), compute, check(result_dtype((left, right))))
+
+
+_bind_comparison("eq", elements.equal, str)
+_bind_comparison("ne not_equal", elements.unequal, str)
+_bind_comparison("lt less", elements.less, real)
+_bind_comparison("le less_equal", elements.less_or_equal, real)
+_bind_comparison("gt greater", elements.greater, real)
+_bind_comparison("ge greater_equal", elements.greater_or_equal, real)
+
+aten("logical_not")(lambda x: pointwise("bool", (x,), elements.logical_not))
+aten("logical_and")(lambda *operands: pointwise("bool", operands, elements.logical_and))
+aten("logical_or")(lambda *operands: pointwise("bool", operands, elements.logical_or))
+aten("logical_xor")(lambda *operands: pointwise("bool", operands, elements.logical_xor))
+
+
+def _chosen(dtype: str, condition: Tensor, then: Any, otherwise: Any) -> Tensor:
+    operands = (condition, as_tensor(then, dtype), as_tensor(otherwise, dtype))
+    result = elementwise(dtype, operands, elements.where)
+    if result.value is None and (flag := uniform(condition)) in (0, 1):
+        return expand(operands[1 if flag else 2], result.dims)
+    return result
+
+
+@aten("where.self where.Scalar where.ScalarSelf where.ScalarOther")
+def where(condition: Tensor, then: Any, otherwise: Any) -> Tensor:
+    require_dtype(condition, ("bool", "uint8"), "the condition")
+    result = _chosen(result_dtype((then, otherwise)), condition, then, otherwise)
+    return laid_like(result, [each for each in (condition, then, otherwise) if type(each) is Tensor])
+
+
+@aten("masked_fill.Scalar masked_fill.Tensor")
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    require_dtype(mask, ("bool",), "the mask")
+    if type(value) is Tensor:
+        require_rank(value, 0, 0, "the value")
+    elif x.dtype not in REAL_PART:
+        real(dtype_of_number(value))
+    return laid(_chosen(x.dtype, mask, value, x), None)
+
+
+@aten("clamp clamp.Tensor clip clip.Tensor")
+def clamp(x: Tensor, low: Any, high: Any) -> Tensor:
+    if low is None and high is None:
+        raise ShapeError("there must be a bound to clamp to")
+    dtype = real(result_dtype([each for each in (x, low, high) if each is not None]))
+    for bound, compute in ((low, elements.maximum), (high, elements.minimum)):
+        if bound is not None:
+            x = pointwise(dtype, (x, bound), compute)
+    return x
+
+
+@aten("lerp.Scalar lerp.Tensor")
+def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    dtype = same_dtype(start, end, weight if type(weight) is Tensor and weight.rank else None)
+    return pointwise(require_float(dtype, complex_too=True), (start, end, weight))
+
+
+aten("complex polar")(lambda a, b: pointwise(complex_of(require_float(same_dtype(a, b))), (a, b)))
+aten("isclose")(lambda a, b, *_: pointwise("bool", (a, b), None, same_dtype(a, b)))
+aten("heaviside _prelu_kernel")(lambda a, b: pointwise(same_dtype(a, b), (a, b)))

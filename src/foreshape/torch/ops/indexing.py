@@ -1,0 +1,196 @@
+"""Operators that read or write at indices."""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+from foreshape.dims import Dim, at_least, require, unknown
+from foreshape.errors import ShapeError
+from foreshape.rules import gathering
+from foreshape.rules.counting import count_nonzero
+from foreshape.rules.elementwise import broadcast_shapes, require_stretches
+from foreshape.rules.reshaping import reshape
+from foreshape.rules.values import picked, rearranged, span_of
+from foreshape.torch.ops.arguments import (
+    aten,
+    axis_of,
+    fresh,
+    require_dtype,
+    require_positive,
+    require_rank,
+    require_shape,
+    same_dtype,
+    size_along,
+)
+from foreshape.types import Tensor
+
+INDEX_DTYPES: Final = ("int64", "int32")
+_MASK_DTYPES: Final = ("bool", "uint8")
+
+Indices = Sequence[Tensor | None]
+
+
+def _listed(x: Tensor) -> Tensor:
+    """With at least one axis."""
+    return x if x.rank else rearranged(x, (1,))
+
+
+def _require_addressable(x: Tensor, axis: int, indices: Tensor) -> None:
+    require_positive([x.dims[axis]], "an empty axis has no items to index", unless_empty=indices.dims)
+
+
+@aten("embedding")
+def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    require_rank(weight, 2, 2, "the weight")
+    require_dtype(indices, INDEX_DTYPES, "the indices")
+    return gathering.gather(weight, indices, 0, wraps=False)
+
+
+@aten("embedding_dense_backward embedding_backward")
+def embedding_backward(grad: Tensor, indices: Tensor, rows: Dim, *_: Any) -> Tensor:
+    require_rank(grad, 1, None, "the gradient")
+    return Tensor(grad.dtype, (rows, grad.dims[-1]))
+
+
+@aten("index_select")
+def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    require_rank(indices, 0, 1, "the indices")
+    require_dtype(indices, INDEX_DTYPES, "the indices")
+    result = gathering.gather(_listed(x), _listed(indices), dim, wraps=False)
+    return result if x.rank else reshape(result, ())
+
+
+@aten("gather")
+def gather(x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    axis = axis_of(x, dim)
+    if 0 in indices.dims:
+        return Tensor(x.dtype, indices.shape)
+    require_dtype(indices, INDEX_DTYPES, "the indices")
+    return rearranged(gathering.gather_along(_listed(x), _listed(indices), axis, wraps=False), indices.dims)
+
+
+@aten("take")
+def take(x: Tensor, indices: Tensor) -> Tensor:
+    require_dtype(indices, ("int64",), "the indices")
+    flat = rearranged(x, (x.count,))
+    _require_addressable(flat, 0, indices)
+    return gathering.gather(flat, indices, 0)
+
+
+@aten("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add scatter_reduce.two")
+def scatter(x: Tensor, dim: int, indices: Tensor, source: Any, *_: str) -> Tensor:
+    gather(x, dim, indices)
+    if type(source) is Tensor:
+        same_dtype(x, source)
+        for taken, size in (
+            zip(*[_listed(each).of_rank(x.rank or 1) for each in (indices, source)])
+            if 0 not in indices.dims
+            else ()
+        ):
+            require(at_least(size, taken), "the indices are longer than the source", taken, size)
+    return x.bare
+
+
+@aten("index_add index_copy index_reduce")
+def index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, *_: str) -> Tensor:
+    require_shape(_listed(source), _listed(index_select(_listed(x), dim, indices)).dims, "the source")
+    return Tensor(same_dtype(x, source), x.shape)
+
+
+@aten("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> Tensor:
+    require_rank(indices, 0, 1, "the indices")
+    require_dtype(indices, ("int64",), "the indices")
+    if type(value) is Tensor:
+        require_rank(value, 0, 0, "the value")
+    gathering.require_in_range(indices, size_along(x, dim))
+    return fresh(x)
+
+
+def _by_axis(x: Tensor, indices: Indices) -> dict[int, Tensor]:
+    """The integer index of each axis that has one. A mask stands for one on each axis that it covers."""
+    found: dict[int, Tensor] = {}
+    axis = 0
+    for each in indices:
+        width = each.rank if each is not None and each.dtype in _MASK_DTYPES else 1
+        if axis + width > x.rank:
+            raise ShapeError(f"there are too many indices for {x}")
+        if each is not None and each.dtype in _MASK_DTYPES:
+            require_shape(each, x.dims[axis : axis + width], "a mask")
+            positions = Tensor("int64", (count_nonzero(each, "kept"),))
+            found.update(dict.fromkeys(range(axis, axis + width), positions))
+        elif each is not None:
+            require_dtype(each, INDEX_DTYPES, "an index")
+            found[axis] = each
+        axis += width
+    return found
+
+
+@aten("index.Tensor _unsafe_index.Tensor")
+def index(x: Tensor, indices: Indices) -> Tensor:
+    given = _by_axis(x, indices)
+    if not given:
+        raise ShapeError("there must be an index")
+    axes, common = list(given), broadcast_shapes(*[each.dims for each in given.values()])
+    rest = [size for axis, size in enumerate(x.dims) if axis not in given]
+    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # indices that are apart go to the front
+    shape = (*rest[:place], *common, *rest[place:])
+    for axis, each in given.items():
+        require_positive([x.dims[axis]], "an empty axis has no items to index", unless_empty=common)
+        if each.value or each.span:  # nothing is read, and so nothing checked, if the result is empty
+            gathering.require_in_range(Tensor(each.dtype, shape, span=span_of(each)), x.dims[axis])
+    if len(axes) == 1 and x.value and given[axes[0]].value:
+        return gathering.gather(x, given[axes[0]], axes[0])
+    return picked(x, shape, None)
+
+
+@aten("index_put _unsafe_index_put _index_put_impl")
+def index_put(x: Tensor, indices: Indices, values: Tensor, *_: bool) -> Tensor:
+    same_dtype(x, values)
+    require_stretches(values.dims, index(x.bare, indices).dims, "what is written")
+    return fresh(x)
+
+
+@aten("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    require_dtype(mask, ("bool",), "the mask")
+    return Tensor(same_dtype(x, source), broadcast_shapes(x.dims, mask.dims))
+
+
+aten("masked_scatter_backward")(lambda grad, mask, sizes: Tensor(grad.dtype, sizes))
+
+
+@aten("one_hot")
+def one_hot(x: Tensor, classes: Dim) -> Tensor:
+    require_dtype(x, ("int64",), "the input")
+    if classes == -1:
+        require_positive(x.dims, "an empty tensor does not tell the number of classes")
+        span = span_of(x)
+        classes = span[1] + 1 if span else unknown("it is the greatest class, and one more", "classes", low=1)
+    require_positive([classes], "the number of classes must be positive")
+    gathering.require_in_range(x, classes, wraps=False)
+    return Tensor("int64", (*x.dims, classes))
+
+
+@aten("bucketize.Tensor bucketize.Scalar")
+def bucketize(x: Any, boundaries: Tensor, *, out_int32: bool) -> Tensor:
+    require_rank(boundaries, 1, 1, "the boundaries")
+    return searchsorted(boundaries, x, out_int32=out_int32)
+
+
+@aten("searchsorted.Tensor searchsorted.Scalar")
+def searchsorted(
+    ordered: Tensor, x: Any, *, out_int32: bool, right: bool = False, side: str | None = None, sorter: Tensor | None = None
+) -> Tensor:  # fmt: skip
+    shape = x.dims if type(x) is Tensor else ()
+    require_rank(ordered, 1, None, "the sorted sequence")
+    if side not in (None, "left", "right") or (right and side == "left"):
+        raise ShapeError(f"there is no side {side!r} with right={right}")
+    if ordered.rank > 1:
+        require_shape(ordered, (*shape[:-1], ordered.dims[-1]), "the sorted sequence")
+    if sorter is not None:
+        require_dtype(sorter, ("int64",), "the sorter")
+        require_shape(sorter, ordered.dims, "the sorter")
+    return Tensor("int32" if out_int32 else "int64", shape)
+
+
+aten("isin.Tensor_Tensor isin.Tensor_Scalar")(lambda x, _: x.with_dtype("bool"))

@@ -1,0 +1,189 @@
+"""Operators that join, repeat, pad or shuffle elements into a new tensor."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from foreshape.dims import Dim, at_least, equal, require
+from foreshape.errors import ShapeError
+from foreshape.rules import reshaping, slicing
+from foreshape.rules.elementwise import cast
+from foreshape.rules.slicing import Cut
+from foreshape.rules.strides import channels_last, laid, laid_like
+from foreshape.rules.values import filled, normalize_axes, rearranged, span_of, uniform
+from foreshape.torch.ops.arguments import (
+    Ints,
+    Sizes,
+    aten,
+    axes_of,
+    image,
+    is_channels_last,
+    per_axis,
+    require_positive,
+    require_rank,
+    require_shape,
+)
+from foreshape.torch.promotion import element_of, promote
+from foreshape.types import Tensor
+
+
+@aten("cat concat concatenate")
+def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    if not tensors:
+        raise ShapeError("there must be a tensor to join")
+    dtype = reduce(promote, [each.dtype for each in tensors])
+    parts = [cast(each, dtype) for each in tensors if each.shape != (0,)]  # such a one joins any shape
+    if not parts:
+        return Tensor(dtype, (0,))
+    rank = max(each.rank for each in parts)
+    for each in parts:
+        if each.rank == 1 < rank:
+            require(equal(each.count, 0), f"cannot join {each} to tensors of rank {rank}")
+    result = slicing.concatenate([each for each in parts if each.rank != 1 or rank == 1], dim)
+    return laid(result, channels_last(result.dims)) if all(map(is_channels_last, tensors)) else result
+
+
+@aten("stack")
+def stack(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    for each in tensors[1:]:
+        require_shape(each, tensors[0].dims, "a tensor to stack")
+    return cat([reshaping.unsqueeze(each, (dim,)) for each in tensors], dim)
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return rearranged(x, (1,) * (rank - x.rank) + x.dims)
+
+
+aten("vstack row_stack")(lambda tensors: cat([_with_rank(each, 2) for each in tensors], 0))
+aten("hstack")(
+    lambda tensors: cat([_with_rank(each, 1) for each in tensors], int(bool(tensors) and tensors[0].rank > 1))
+)
+
+
+@aten("repeat")
+def repeat(x: Tensor, repeats: Sizes) -> Tensor:
+    return slicing.tile(_with_rank(x, len(repeats)), repeats)
+
+
+aten("tile")(lambda x, repeats: repeat(x, (1,) * (x.rank - len(repeats)) + tuple(repeats)))
+
+
+def _shuffled(x: Tensor) -> Tensor:
+    return laid_like(Tensor(x.dtype, x.shape, span=span_of(x)), (x,))
+
+
+@aten("flip")
+def flip(x: Tensor, dims: Ints) -> Tensor:
+    axes = axes_of(x, dims)
+    if x.value is None:
+        return _shuffled(x)
+    return laid_like(slicing.cut(x, {axis: Cut(x.dims[axis] - 1, x.dims[axis], -1) for axis in axes}), (x,))
+
+
+@aten("roll")
+def roll(x: Tensor, shifts: Sizes, dims: Ints) -> Tensor:
+    if len(shifts) != (len(dims) or 1):
+        raise ShapeError("there must be one shift for each axis")
+    if 0 not in x.dims:
+        normalize_axes(dims, x.rank)
+    return _shuffled(x) if dims and is_channels_last(x) else laid(_shuffled(x), None)
+
+
+@aten("tril triu")
+def triangle(x: Tensor, diagonal: Dim) -> Tensor:
+    require_rank(x, 2)
+    return x.bare
+
+
+@aten("diag_embed")
+def diag_embed(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    require_rank(x, 1)
+    axes = sorted(normalize_axes((dim1, dim2), x.rank + 1))
+    if axes[0] == axes[1]:
+        raise ShapeError("a diagonal runs across two different axes")
+    shape = list(x.dims[:-1])
+    for axis in axes:
+        shape.insert(axis, x.dims[-1] + abs(offset))
+    return Tensor(x.dtype, shape)
+
+
+def _padding(x: Tensor, amounts: Sizes) -> dict[int, tuple[Dim, Dim]]:
+    """The amounts come in pairs, from the last axis back."""
+    if len(amounts) % 2 or len(amounts) > 2 * x.rank:
+        raise ShapeError(f"the padding {list(amounts)} does not fit {x}")
+    return {x.rank - 1 - i: pair for i, pair in enumerate(zip(amounts[::2], amounts[1::2]))}
+
+
+@aten("constant_pad_nd")
+def constant_pad(x: Tensor, amounts: Sizes, value: Any) -> Tensor:
+    shape = slicing.pad(x, _padding(x, amounts)).dims
+    each = uniform(x)
+    result = filled(x.dtype, shape, each if each is not None and each == element_of(value, x.dtype) else None)
+    if all(isinstance(amount, int) and amount <= 0 for amount in amounts):
+        return laid(result, None) if x.strides is None else laid_like(result, (x,))
+    return laid(result, channels_last(shape)) if is_channels_last(x) else result
+
+
+def _pad_from_edges(x: Tensor, amounts: Sizes, mode: str) -> Tensor:
+    padding = _padding(x, amounts)
+    if not 1 <= len(padding) <= 3:
+        raise ShapeError(f"{mode} padding serves one to three axes, not {list(amounts)}")
+    require_rank(x, len(padding) + 1, len(padding) + 2)
+    if mode != "circular":
+        require_positive(x.dims[-len(padding) - 1 :], "only the batch may be empty")
+    for axis, pair in padding.items() if mode != "replicate" else ():
+        for amount in pair:
+            room = x.dims[axis] - (mode == "reflect")
+            require(at_least(room, amount), f"{mode} padding is too wide for its axis", amount, x.dims[axis])
+    shape = slicing.pad(x, padding).dims
+    return (
+        image(x.dtype, shape, x)
+        if len(shape) == len(padding) + 2 and mode != "circular"
+        else Tensor(x.dtype, shape)
+    )
+
+
+@aten("pad")
+def pad(x: Tensor, amounts: Sizes, mode: str, value: float | None) -> Tensor:
+    if mode == "constant":
+        return constant_pad(x, amounts, 0 if value is None else value)
+    if mode not in ("reflect", "replicate", "circular") or value:
+        raise ShapeError(f"there is no padding of mode {mode!r} and value {value}")
+    return _pad_from_edges(x, amounts, mode)
+
+
+def _bind_padding(name: str, mode: str, rank: int) -> None:
+    @aten(f"{name}_pad{rank}d")
+    def forward(x: Tensor, amounts: Sizes) -> Tensor:
+        return _pad_from_edges(x, per_axis(amounts, 2 * rank, "the padding"), mode)
+
+    @aten(f"{name}_pad{rank}d_backward")
+    def backward(grad: Tensor, x: Tensor, amounts: Sizes) -> Tensor:
+        require_shape(grad, forward(x, amounts).dims, "the gradient")
+        return image(x.dtype, x.dims, x)
+
+
+for _rank in (1, 2, 3):
+    _bind_padding("reflection", "reflect", _rank)
+    _bind_padding("replication", "replicate", _rank)
+
+
+@aten("pixel_shuffle")
+def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    require_rank(x, 3)
+    require_positive([factor], "the factor must be positive")
+    *batch, channels, height, width = x.dims
+    require(
+        equal(channels % factor**2, 0), "the factor's square must divide the channels", channels, factor**2
+    )
+    return image(x.dtype, (*batch, channels // factor**2, height * factor, width * factor), x)
+
+
+@aten("pixel_unshuffle")
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    require_rank(x, 3)
+    require_positive([factor], "the factor must be positive")
+    *batch, channels, height, width = x.dims
+    for size in (height, width):
+        require(equal(size % factor, 0), "the factor must divide height and width", size, factor)
+    return image(x.dtype, (*batch, channels * factor**2, height // factor, width // factor), x)

@@ -1,0 +1,102 @@
+"""Matrix products."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from foreshape.dims import require, unify
+from foreshape.errors import ShapeError
+from foreshape.rules.contraction import einsum_axes, matmul_shape
+from foreshape.rules.elementwise import require_stretches
+from foreshape.torch.dtypes import dtype_or
+from foreshape.torch.ops.arguments import aten, require_float, require_rank, same_dtype
+from foreshape.torch.promotion import promote, widened
+from foreshape.types import Tensor
+
+
+@aten("matmul linalg_matmul")
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    return Tensor(same_dtype(left, right), matmul_shape(left.dims, right.dims))
+
+
+def _of_ranks(left: Tensor, right: Tensor, ranks: Sequence[int]) -> Tensor:
+    shapes = left.of_rank(ranks[0], "the first factor"), right.of_rank(ranks[1], "the second factor")
+    if ranks[0] == 3:
+        unify(shapes[0][0], shapes[1][0], "batch sizes differ")
+    return Tensor(same_dtype(left, right), matmul_shape(*shapes))
+
+
+def _plus(product: Tensor, term: Tensor) -> Tensor:
+    require_stretches(term.dims, product.dims, "the term to add")
+    same_dtype(product, term)
+    return product
+
+
+def _bind_product(name: str, adding: str, *ranks: int) -> None:
+    aten(name)(lambda left, right: _of_ranks(left, right, ranks))
+    aten(adding)(lambda term, left, right: _plus(_of_ranks(left, right, ranks), term))
+
+
+_bind_product("mm", "addmm _addmm_activation", 2, 2)
+_bind_product("bmm", "baddbmm", 3, 3)
+_bind_product("mv", "addmv", 2, 1)
+_bind_product("dot vdot", "", 1, 1)
+
+
+@aten("addbmm")
+def addbmm(term: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return _plus(Tensor(left.dtype, _of_ranks(left, right, (3, 3)).dims[1:]), term)
+
+
+@aten("linear")
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    require_rank(weight, 1, 2, "the weight")
+    product = Tensor(same_dtype(x, weight), matmul_shape(x.dims, weight.dims[::-1]))
+    return product if bias is None else _plus(product, bias)
+
+
+@aten("einsum")
+def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    if not operands:
+        raise ShapeError("there must be an operand")
+    axes = einsum_axes(equation, *[each.rank for each in operands])
+    (shape,) = axes.apply(*[each.dims for each in operands])
+    dtype = reduce(promote, [each.dtype for each in operands])
+    return Tensor(widened(dtype) if len(operands) == 1 and axes.reduced else dtype, shape)
+
+
+@aten("outer ger")
+def outer(left: Tensor, right: Tensor) -> Tensor:
+    return Tensor(promote(left.dtype, right.dtype), (*left.of_rank(1), *right.of_rank(1)))
+
+
+@aten("_grouped_mm")
+def grouped_mm(
+    left: Tensor, right: Tensor, offsets: Tensor | None, bias: Tensor | None, dtype: Any
+) -> Tensor:
+    """A factor of rank 2 holds its groups side by side, parted at the offsets."""
+    for each in (left, right):
+        require_rank(each, 2, 3, "a factor")
+    if (offsets is None) != (left.rank == right.rank == 3):
+        raise ShapeError("there must be offsets if a factor has rank 2, and only then")
+    groups = [each.dims[0] for each in (left, right) if each.rank == 3] + [
+        *(offsets.of_rank(1) if offsets else ())
+    ]
+    count = reduce(lambda a, b: unify(a, b, "the numbers of groups differ"), groups)
+    shape = matmul_shape(left.dims[-2:], right.dims[-2:])
+    return Tensor(dtype_or(dtype, left.dtype), (count, *shape) if left.rank == right.rank else shape)
+
+
+@aten("_cdist_forward cdist")
+def cdist(left: Tensor, right: Tensor, p: float, *_: Any) -> Tensor:
+    for each in (left, right):
+        require_rank(each, 2)
+    require(p >= 0, "the norm's order cannot be negative")
+    shape = matmul_shape(left.dims, (*right.dims[:-2], right.dims[-1], right.dims[-2]))
+    return Tensor(require_float(same_dtype(left, right)), shape)
+
+
+@aten("_pdist_forward")
+def pdist(x: Tensor, _: float) -> Tensor:
+    count = x.of_rank(2)[0]
+    return Tensor(require_float(x.dtype), (count * (count - 1) // 2,))

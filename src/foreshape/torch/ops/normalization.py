@@ -1,0 +1,146 @@
+"""Normalisation layers, and their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from foreshape.dims import Dim, equal, require
+from foreshape.errors import ShapeError
+from foreshape.rules.elementwise import broadcast_shapes
+from foreshape.torch.ops.arguments import (
+    Sizes,
+    aten,
+    fresh,
+    image,
+    masked,
+    require_dtype,
+    require_float,
+    require_positive,
+    require_rank,
+    require_shape,
+    same_dtype,
+)
+from foreshape.types import Tensor
+
+Maybe = Tensor | None
+Three = tuple[Tensor, Tensor, Tensor]
+
+
+def accumulator(dtype: str) -> str:
+    """Kernels keep the statistics of half-precision inputs in float32."""
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+def _statistics_dtype(x: Tensor, shape: Sizes, *parameters: Maybe) -> str:
+    """Checks the parameters too. On the CPU, statistics are widened only where the parameters are."""
+    given = [each for each in parameters if each is not None]
+    for each in given:
+        require_shape(each, tuple(shape), "a parameter")
+        require_dtype(each, [*dict.fromkeys((x.dtype, accumulator(x.dtype)))], "a parameter")
+    require_float(x.dtype)
+    return accumulator(x.dtype) if x.device else given[0].dtype if given else x.dtype
+
+
+def _gradients(x: Tensor, shape: Sizes, weight: Maybe, wanted: Sequence[bool]) -> tuple[Maybe, ...]:
+    parameter = Tensor((weight or x).dtype, shape)
+    return masked([x, parameter, parameter], wanted)
+
+
+def _leading(x: Tensor, shape: Sizes) -> tuple[Dim, ...]:
+    """The shape of the statistics over the last axes, which must be these."""
+    if not shape or len(shape) > x.rank:
+        raise ShapeError(f"cannot normalise {x} over the shape {list(shape)}")
+    require_shape(x, (*x.dims[: -len(shape)], *shape), "the input")
+    return (*x.dims[: -len(shape)], *[1] * len(shape))
+
+
+@aten("native_layer_norm")
+def native_layer_norm(x: Tensor, shape: Sizes, weight: Maybe, bias: Maybe, *_: Any) -> Three:
+    leading = _leading(x, shape)
+    statistics = Tensor(_statistics_dtype(x, shape, weight, bias), leading)
+    return x.bare, statistics, statistics
+
+
+aten("layer_norm")(lambda *args: native_layer_norm(*args)[0])
+
+
+@aten("native_layer_norm_backward")
+def layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    shape: Sizes,
+    _: Tensor,
+    __: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    wanted: Sequence[bool],
+) -> tuple[Maybe, ...]:
+    return _gradients(x.bare, shape, weight or bias, wanted)
+
+
+@aten("rms_norm")
+def rms_norm(x: Tensor, shape: Sizes, weight: Maybe, *_: Any) -> Tensor:
+    _leading(x, shape)
+    if weight is not None:
+        require_shape(weight, tuple(shape), "the weight")
+    return fresh(x, require_float(x.dtype, complex_too=True))
+
+
+@aten("_fused_rms_norm")
+def fused_rms_norm(x: Tensor, shape: Sizes, *rest: Any) -> tuple[Tensor, Tensor]:
+    return rms_norm(x, shape, *rest), Tensor(accumulator(x.dtype), _leading(x, shape))
+
+
+@aten("native_group_norm")
+def native_group_norm(
+    x: Tensor, weight: Maybe, bias: Maybe, batch: Dim, channels: Dim, area: Dim, groups: int, *_: Any
+) -> Three:
+    require_positive([groups], "the number of groups must be positive")
+    require(equal(channels % groups, 0), "the groups must divide the channels", channels, groups)
+    statistics = Tensor(_statistics_dtype(x, (channels,), weight, bias), (batch, groups))
+    return image(x.dtype, x.dims, *[] if x.device else [x]), statistics, statistics
+
+
+@aten("group_norm")
+def group_norm(x: Tensor, groups: int, weight: Maybe, bias: Maybe, *_: Any) -> Tensor:
+    require_rank(x, 2)
+    return native_group_norm(x, weight, bias, x.dims[0], x.dims[1], 1, groups)[0]
+
+
+@aten("native_group_norm_backward")
+def group_norm_backward(
+    grad: Tensor, x: Tensor, _: Tensor, __: Tensor, weight: Maybe, *rest: Any
+) -> tuple[Maybe, ...]:
+    return _gradients(image(x.dtype, x.dims, x), x.dims[1:2], weight, rest[-1])
+
+
+@aten("native_batch_norm _native_batch_norm_legit")
+def native_batch_norm(
+    x: Tensor, weight: Maybe, bias: Maybe, mean: Maybe, variance: Maybe, training: bool, *_: Any
+) -> Three:
+    require_rank(x, 2)
+    if not training and (mean is None or variance is None):
+        raise ShapeError("it needs running statistics unless it is training")
+    dtype = _statistics_dtype(x, x.dims[1:2], weight, bias, mean, variance)
+    statistics = Tensor(dtype, (x.dims[1] if training or x.device else 0,))
+    return image(x.dtype, x.dims, x), statistics, statistics
+
+
+aten("batch_norm")(lambda *args: native_batch_norm(*args)[0])
+aten("instance_norm")(lambda x, *args: native_batch_norm(x.bare, *args)[0])
+aten("_native_batch_norm_legit_no_training")(lambda *args: native_batch_norm(*args[:5], False))  # type: ignore[call-arg]
+aten("_native_batch_norm_legit.no_stats")(
+    lambda x, w, b, training, *_: native_batch_norm(x, w, b, None, None, training)
+)
+aten("_native_batch_norm_legit_functional")(
+    lambda *args: (*native_batch_norm(*args), args[3].bare, args[4].bare)
+)
+
+
+@aten("native_batch_norm_backward")
+def batch_norm_backward(grad: Tensor, x: Tensor, weight: Maybe, *rest: Any) -> tuple[Maybe, ...]:
+    return _gradients(image(x.dtype, x.dims, x), x.dims[1:2], weight, rest[-1])
+
+
+aten("_weight_norm")(lambda v, g, dim: Tensor(same_dtype(v, g), broadcast_shapes(v.dims, g.dims)))
+aten("_weight_norm_interface")(lambda v, g, dim: (v.bare, g.with_dtype(accumulator(g.dtype))))
+aten("_weight_norm_interface_backward")(lambda grad, v, g, *_: (v.bare, g.bare))

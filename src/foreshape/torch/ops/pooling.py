@@ -1,0 +1,148 @@
+"""Pooling and resampling of the last one to three axes."""
+
+from typing import Any
+
+from foreshape.dims import Dim, at_least, require, unknown
+from foreshape.errors import ShapeError
+from foreshape.rules import elements
+from foreshape.torch.ops.arguments import (
+    Ints,
+    Sizes,
+    aten,
+    image,
+    masked,
+    per_axis,
+    require_float,
+    require_positive,
+    require_rank,
+    require_shape,
+    same_dtype,
+)
+from foreshape.torch.ops.convolution import windows_of
+from foreshape.torch.promotion import element_of
+from foreshape.types import Tensor
+
+
+def _with_space(x: Tensor, space: Sizes) -> Tensor:
+    shape = (*x.dims[: -len(space)], *space)
+    return image(x.dtype, shape, x) if x.rank == len(space) + 2 else Tensor(x.dtype, shape)
+
+
+def _with_indices(result: Tensor) -> tuple[Tensor, Tensor]:
+    return result, Tensor("int64", result.shape, strides=result.strides)
+
+
+def _pool(
+    rank: int, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Any, ceil: bool
+) -> Tensor:
+    require_rank(x, rank + 1, rank + 2)
+    require_positive(x.dims[-rank - 1 :], "only the batch may be empty")
+    space = []
+    for size, window in zip(
+        x.dims[-rank:], windows_of(per_axis(kernel, rank, "the kernel"), stride or kernel, padding, dilation)
+    ):
+        require(
+            at_least(window.kernel // 2, window.before),
+            "padding may be at most half the kernel",
+            window.before,
+            window.kernel,
+        )
+        space.append(window.count_rounding_up(size) if ceil else window.count(size))
+    require_positive(space, "the window must fit inside the padded input")
+    return _with_space(x, space)
+
+
+def _adapt(rank: int, x: Tensor, size: Sizes) -> Tensor:
+    require_rank(x, rank + 1, rank + 2)
+    require_positive(x.dims[-rank:], "an empty axis cannot be pooled")
+    if len(size) != rank:
+        raise ShapeError(f"the output size must have {rank} items, and is {list(size)}")
+    for each in size:
+        require(at_least(each, 0), "an output size is negative", each)
+    return _with_space(x, size)
+
+
+def _bind_pools(rank: int) -> None:
+    aten(f"max_pool{rank}d")(lambda *args: _pool(rank, *args))
+    aten(f"max_pool{rank}d_with_indices")(lambda *args: _with_indices(_pool(rank, *args)))
+    aten(f"adaptive_max_pool{rank}d")(lambda x, size: _with_indices(_adapt(rank, x, size)))
+    aten(f"adaptive_avg_pool{rank}d" + f" _adaptive_avg_pool{rank}d" * (rank > 1))(
+        lambda x, size: _adapt(rank, x, size)
+    )
+
+    @aten(f"avg_pool{rank}d")
+    def average(
+        x: Tensor, kernel: Ints, stride: Ints, padding: Ints, ceil: bool, _: bool, divisor: int | None = None
+    ) -> Tensor:
+        if divisor == 0:
+            raise ShapeError("the divisor cannot be 0")
+        return _pool(rank, x, kernel, stride, padding, 1, ceil)
+
+
+for _rank in (1, 2, 3):
+    _bind_pools(_rank)
+
+
+@aten(
+    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward avg_pool2d_backward avg_pool3d_backward "
+    "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward "
+    "adaptive_max_pool3d_backward"
+)
+def pool_backward(grad: Tensor, x: Tensor, *_: Any) -> Tensor:
+    require_rank(grad, x.rank, x.rank, "the gradient")
+    return image(same_dtype(x, grad), x.dims, x)
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    """The kernel multiplies in double precision, and rounds down."""
+    factors = [element_of(each, "float64") for each in (size, scale)]
+    scaled = None if None in factors else elements.multiply(*factors)
+    whole: Any = None if scaled is None else elements.cast(scaled, "float64", "int64")
+    return (
+        unknown("float rounding decides a scaled size", "rounded", same_for=(size, scale))
+        if whole is None
+        else whole
+    )
+
+
+def _bind_resampling(name: str, rank: int) -> None:
+    @aten(name)
+    def to_size(x: Tensor, size: Sizes, *_: Any) -> Tensor:
+        if len(size) != rank:
+            raise ShapeError(f"the output size must have {rank} items, and is {list(size)}")
+        require_positive([*x.of_rank(rank + 2)[1:], *size], "only the batch may be empty")
+        if x.dtype != "uint8":
+            require_float(x.dtype)
+        return _with_space(x, size)
+
+    @aten(f"{name}.vec")
+    def to_size_or_scale(x: Tensor, size: Sizes | None, *rest: Any) -> Tensor:
+        scales = rest[-1]
+        if (size is None) == (scales is None) or (size is None and len(scales) != rank):
+            raise ShapeError(f"give either the output size or {rank} scales")
+        return to_size(x, list(map(_scaled, x.of_rank(rank + 2)[2:], scales)) if size is None else size)
+
+    @aten(f"{name}_backward")
+    def backward(grad: Tensor, size: Sizes, source: Sizes, *_: Any) -> Tensor:
+        require_shape(grad, (*source[:2], *size), "the gradient")
+        return image(grad.dtype, tuple(source), grad)
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    for _name in ("upsample_nearest", "_upsample_nearest_exact", f"upsample_{_linear}"):
+        _bind_resampling(f"{_name}{_rank}d", _rank)
+for _name in ("upsample_bicubic2d", "_upsample_bicubic2d_aa", "_upsample_bilinear2d_aa"):
+    _bind_resampling(_name, 2)
+
+
+@aten("grid_sampler grid_sampler_2d grid_sampler_3d")
+def grid_sampler(x: Tensor, grid: Tensor, *_: Any) -> Tensor:
+    require_rank(x, 4, 5)
+    require_positive(x.dims[2:], "an empty image cannot be sampled")
+    require_shape(grid, (x.dims[0], *grid.of_rank(x.rank, "the grid")[1:-1], x.rank - 2), "the grid")
+    return Tensor(require_float(same_dtype(x, grid)), (*x.dims[:2], *grid.dims[1:-1]))
+
+
+@aten("grid_sampler_2d_backward grid_sampler_3d_backward")
+def grid_sampler_backward(grad: Tensor, x: Tensor, grid: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    return masked([x.bare, grid.bare], [rest[-1][0], True])

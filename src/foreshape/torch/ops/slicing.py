@@ -1,0 +1,156 @@
+"""Views of a part of a tensor, and the operators that write such a part back."""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+from foreshape.dims import Dim, at_least, ceil_divide, choose, maximum, minimum, require, simplify
+from foreshape.errors import ShapeError
+from foreshape.rules import slicing
+from foreshape.rules.creation import fill
+from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.slicing import Cut, forward_cut
+from foreshape.rules.strides import laid, overlaps, strides_of
+from foreshape.rules.values import normalize_axis, rearranged, with_size
+from foreshape.rules.window import Window
+from foreshape.torch.ops.arguments import (
+    Sizes,
+    aten,
+    axis_of,
+    fixed,
+    fresh,
+    require_positive,
+    require_shape,
+    size_along,
+)
+from foreshape.types import Tensor
+
+_ENDLESS: Final = 1 << 62
+
+
+def _part(x: Tensor, axis: int, cut: Cut) -> Tensor:
+    strides = strides_of(x)
+    return laid(slicing.cut(x, {axis: cut}), with_size(strides, axis, strides[axis] * cut.step))
+
+
+@aten("slice.Tensor")
+def slice_(x: Tensor, dim: int, start: Dim | None, end: Dim | None, step: Dim) -> Tensor:
+    axis = normalize_axis(dim, x.rank)
+    require_positive([step], "the step of a slice must be positive")
+    if isinstance(end, int) and end >= _ENDLESS:
+        end = None
+    if start is None or (isinstance(start, int) and start <= -_ENDLESS):
+        start = 0
+    if end is None and start == 0 and step == 1:
+        return x
+    if isinstance(step, int):
+        return _part(x, axis, forward_cut(x.dims[axis], start, end, step))
+    return _part(x, axis, Cut(None, ceil_divide(forward_cut(x.dims[axis], start, end).length, step), step))  # type: ignore[arg-type]
+
+
+def _position(index: Dim, size: Dim, room: Dim) -> Dim:
+    """An index from either end, counted from the front; `room` items must follow from there."""
+    require(at_least(index, -size), "an index is out of range for its axis", index, size)
+    first = choose(at_least(index, 0), index, index + size)
+    require(at_least(size, first + room), "an index is out of range for its axis", index, size)
+    return first
+
+
+@aten("select.int")
+def select(x: Tensor, dim: int, index: Dim) -> Tensor:
+    axis = normalize_axis(dim, x.rank)
+    part = slicing.cut(x, {axis: Cut(_position(index, x.dims[axis], 1), 1)})
+    shape, strides = ((*each[:axis], *each[axis + 1 :]) for each in (x.dims, strides_of(x)))
+    return laid(rearranged(part, shape), strides)
+
+
+@aten("narrow")
+def narrow(x: Tensor, dim: int, start: Dim, length: Dim) -> Tensor:
+    axis = normalize_axis(dim, x.rank)
+    require(at_least(length, 0), "a length is negative", length)
+    return _part(x, axis, Cut(_position(start, x.dims[axis], length), length))
+
+
+@aten("split_with_sizes unsafe_split_with_sizes split.sizes")
+def split_with_sizes(x: Tensor, sizes: Sizes, dim: int) -> list[Tensor]:
+    return [laid(part, strides_of(x)) for part in slicing.split(x, dim, sizes)]
+
+
+def _count(parts: Dim) -> int:
+    return fixed(simplify(parts), "the number of parts")
+
+
+@aten("split.Tensor unsafe_split.Tensor")
+def split(x: Tensor, each: Dim, dim: int) -> list[Tensor]:
+    size = x.dims[normalize_axis(dim, x.rank)]
+    require(at_least(each, 0), "a part of a split has a negative size", each)
+    require_positive([each], "parts of size 0 cannot make up the axis", unless_empty=[size])
+    others = 0 if each == 0 else _count(maximum(ceil_divide(size, each), 1)) - 1
+    return split_with_sizes(x, [*[each] * others, size - each * others], dim)
+
+
+@aten("chunk unsafe_chunk")
+def chunk(x: Tensor, chunks: int, dim: int) -> list[Tensor]:
+    size = x.dims[normalize_axis(dim, x.rank)]
+    require_positive([chunks], "the number of chunks must be positive")
+    each = ceil_divide(size, chunks)
+    if simplify(each * chunks - size) == 0:
+        return split_with_sizes(x, [each] * chunks, dim)
+    return split(x, each, dim)
+
+
+@aten("tensor_split.sections")
+def tensor_split(x: Tensor, sections: Dim, dim: int) -> list[Tensor]:
+    size, count = x.dims[normalize_axis(dim, x.rank)], _count(sections)
+    require_positive([count], "the number of sections must be positive")
+    return split_with_sizes(x, [(size + count - 1 - i) // count for i in range(count)], dim)
+
+
+@aten("tensor_split.indices")
+def tensor_split_at(x: Tensor, indices: Sizes, dim: int) -> list[Tensor]:
+    return [slice_(x, dim, start, end, 1) for start, end in zip([0, *indices], [*indices, None])]
+
+
+@aten("unbind.int")
+def unbind(x: Tensor, dim: int) -> list[Tensor]:
+    return [select(x, dim, i) for i in range(_count(x.dims[normalize_axis(dim, x.rank)]))]
+
+
+@aten("unfold")
+def unfold(x: Tensor, dim: int, size: Dim, step: int) -> Tensor:
+    require(at_least(size, 0), "a window's size is negative", size)
+    count = Window(size, step).count(size_along(x, dim))
+    if not x.rank:
+        return Tensor(x.dtype, (size,))
+    axis, strides = axis_of(x, dim), strides_of(x)
+    result = Tensor(x.dtype, (*with_size(x.dims, axis, count), size))
+    return laid(result, (*with_size(strides, axis, strides[axis] * step), strides[axis]))
+
+
+@aten("diagonal")
+def diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    rows, columns = axes = normalize_axis(dim1, x.rank), normalize_axis(dim2, x.rank)
+    if rows == columns:
+        raise ShapeError("a diagonal runs across two different axes")
+    length = maximum(minimum(x.dims[rows] + min(offset, 0), x.dims[columns] - max(offset, 0)), 0)
+    kept, strides = [axis for axis in range(x.rank) if axis not in axes], strides_of(x)
+    result = Tensor(x.dtype, (*[x.dims[axis] for axis in kept], length))
+    return laid(result, (*[strides[axis] for axis in kept], strides[rows] + strides[columns]))
+
+
+def _bind_inverses(name: str, view: Callable[..., Tensor]) -> None:
+    @aten(f"{name}_scatter")
+    def scatter(x: Tensor, source: Tensor, *place: Any) -> Tensor:
+        require_shape(source, view(x, *place).dims, "the source")
+        return fresh(x) if overlaps(x) else Tensor(x.dtype, x.shape, strides=x.strides)
+
+    @aten(f"{name}_backward")
+    def backward(grad: Tensor, sizes: Sizes, *place: Any) -> Tensor:
+        result = fill(grad.dtype, sizes)
+        require_stretches(grad.dims, view(result, *place).dims, "the gradient")
+        return result
+
+
+_bind_inverses("slice", slice_)
+_bind_inverses("select", select)
+_bind_inverses("diagonal", diagonal)
+aten("unfold_backward")(lambda grad, sizes, *_: fill(grad.dtype, sizes))

@@ -1,0 +1,206 @@
+"""Operators that keep the shape of their one input: functions, activations, random draws, and their gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from foreshape.dims import any_of, equal, require
+from foreshape.errors import ShapeError
+from foreshape.rules import elements
+from foreshape.rules.elements import Compute
+from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.values import normalize_axis, with_size
+from foreshape.torch.dtypes import REAL_PART, dtype_or
+from foreshape.torch.ops.arguments import (
+    aten,
+    axis_of,
+    fresh,
+    require_float,
+    require_rank,
+    require_shape,
+    same_dtype,
+)
+from foreshape.torch.ops.elementwise import numeric, pointwise, real, whole
+from foreshape.torch.promotion import floating, result_dtype
+from foreshape.types import Tensor
+
+
+def _bind(names: str, dtype_of: Callable[[str], str], compute: Compute | None = None, **parts: Any) -> None:
+    @aten(names, **parts)
+    def unary(x: Tensor, *_: Any) -> Tensor:
+        if compute is None or (x.value is None and x.span is None):
+            return fresh(x, dtype_of(x.dtype))
+        return pointwise(dtype_of(x.dtype), (x,), compute)
+
+
+def _ordered(dtype: str) -> str:
+    return numeric(real(dtype))
+
+
+def _inexact(dtype: str) -> str:
+    return require_float(dtype, complex_too=True)
+
+
+_bind(
+    "acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 rsqrt sigmoid sin sinc sinh tan "
+    "tanh arccos arccosh arcsin arcsinh arctan arctanh special_expit",
+    floating,
+)
+_bind("erf erfc erfinv digamma lgamma i0 logit deg2rad rad2deg", lambda dtype: floating(real(dtype)))
+_bind("sqrt", floating, elements.square_root)
+_bind("reciprocal", floating, elements.reciprocal)
+_bind("abs absolute", lambda dtype: REAL_PART.get(dtype) or numeric(dtype), elements.absolute)
+_bind("angle", lambda dtype: REAL_PART.get(dtype) or floating(dtype))
+_bind("neg negative", numeric, elements.negate)
+_bind("sign", real, elements.sign)
+_bind("sgn nan_to_num conj_physical _conj_physical", str)
+_bind("square", lambda dtype: "int64" if dtype == "bool" else dtype)
+_bind("floor", _ordered, elements.floor)
+_bind("ceil", _ordered, elements.ceil)
+_bind("round", _ordered, elements.round_half_even)
+_bind("trunc fix relu relu6 threshold", _ordered)
+_bind("isnan isinf isfinite", lambda _: "bool")
+_bind("signbit isposinf isneginf", lambda dtype: real(dtype) and "bool")
+_bind(
+    "elu selu celu hardsigmoid hardswish hardshrink leaky_relu log_sigmoid mish softplus frac round.decimals",
+    require_float,
+)
+_bind("silu", _inexact)
+
+
+@aten("bitwise_not")
+def bitwise_not(x: Tensor) -> Tensor:
+    return pointwise(whole(x.dtype), (x,), elements.logical_not if x.dtype == "bool" else None)
+
+
+@aten("gelu")
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise ShapeError(f"the approximation must be 'none' or 'tanh', not {approximate!r}")
+    return fresh(x, require_float(x.dtype))
+
+
+@aten("hardtanh")
+def hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
+    return fresh(x, _ordered(x.dtype))
+
+
+@aten("softshrink")
+def softshrink(x: Tensor, margin: float) -> Tensor:
+    if not 0 <= margin <= torch.finfo(getattr(torch, require_float(x.dtype), torch.float64)).max:
+        raise ShapeError(f"the margin must be from 0 to the greatest {x.dtype}, not {margin}")
+    return fresh(x)
+
+
+aten("log_sigmoid_forward")(lambda x: (Tensor(require_float(x.dtype), x.shape),) * 2)
+
+
+@aten("prelu")
+def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    require_rank(weight, 0, 1, "the weight")
+    channels = x.dims[1] if x.rank > 1 else 1
+    fits = any_of(equal(weight.count, 1), equal(weight.count, channels))
+    require(fits, "there must be one weight, or one for each channel", weight.count, channels)
+    return fresh(x, require_float(same_dtype(x, weight)))
+
+
+@aten("glu")
+def glu(x: Tensor, dim: int) -> Tensor:
+    axis = normalize_axis(dim, x.rank)
+    require(equal(x.dims[axis] % 2, 0), "the axis to halve must be even", x.dims[axis])
+    return Tensor(require_float(x.dtype), with_size(x.dims, axis, x.dims[axis] // 2))
+
+
+@aten("glu_backward")
+def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
+    require_shape(grad, glu(x, dim).dims, "the gradient")
+    return x.bare
+
+
+@aten("softmax.int log_softmax.int special_softmax special_log_softmax _safe_softmax")
+def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    axis_of(x, dim)
+    return Tensor(
+        dtype_or(dtype, x.dtype) if 0 in x.dims else require_float(dtype_or(dtype, x.dtype)), x.shape
+    )
+
+
+aten("_softmax _log_softmax")(lambda x, dim, widen: softmax(x, dim, torch.float32 if widen else None))
+
+
+@aten("_softmax_backward_data _log_softmax_backward_data")
+def softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    axis_of(grad, dim)
+    return Tensor(dtype_or(dtype, grad.dtype) if grad.device else grad.dtype, grad.shape)
+
+
+@aten(
+    "elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward "
+    "leaky_relu_backward logit_backward mish_backward native_dropout_backward sigmoid_backward silu_backward "
+    "softplus_backward softshrink_backward tanh_backward"
+)
+def activation_backward(grad: Tensor, *others: Any) -> Tensor:
+    tensors = [grad, *[each for each in others if type(each) is Tensor]]
+    return pointwise(result_dtype(tensors), tensors)
+
+
+aten("threshold_backward log_sigmoid_backward")(lambda grad, x, *_: activation_backward(x, grad))
+aten("_prelu_kernel_backward")(lambda grad, x, weight: (activation_backward(x, weight, grad),) * 2)
+
+
+def _require_probability(p: Any) -> None:
+    if isinstance(p, int | float) and (p < 0 or p > 1):
+        raise ShapeError(f"a probability must be from 0 to 1, not {p}")
+
+
+@aten("dropout feature_dropout alpha_dropout feature_alpha_dropout", random=True)
+def dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    _require_probability(p)
+    return fresh(x) if train and p else x
+
+
+@aten("native_dropout", random=True)
+def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    return fresh(x), fresh(x, "bool" if 0 not in x.dims else x.dtype)
+
+
+def _drawn(x: Tensor) -> Tensor:
+    """`x` overwritten with random numbers."""
+    return Tensor(x.dtype, x.shape, strides=x.strides)
+
+
+@aten("uniform_", random=True)
+def uniform_(x: Tensor, low: float, high: float) -> Tensor:
+    if low > high:
+        raise ShapeError(f"the range from {low} to {high} is empty")
+    _inexact(x.dtype)
+    return _drawn(x)
+
+
+@aten("normal_", random=True)
+def normal_(x: Tensor, mean: float, deviation: float) -> Tensor:
+    if deviation < 0:
+        raise ShapeError(f"a standard deviation cannot be {deviation}")
+    _inexact(x.dtype)
+    return _drawn(x)
+
+
+@aten("exponential_", random=True)
+def exponential_(x: Tensor, rate: float) -> Tensor:
+    if rate <= 0:
+        raise ShapeError(f"a rate cannot be {rate}")
+    require_float(x.dtype)
+    return _drawn(x)
+
+
+@aten("bernoulli_.float bernoulli_.Tensor", random=True)
+def bernoulli_(x: Tensor, p: Any) -> Tensor:
+    _require_probability(p)
+    if type(p) is Tensor:
+        require_stretches(p.dims, x.dims, "the probabilities")
+    return _drawn(x)
+
+
+aten("random_ random_.from random_.to", random=True)(lambda x, *_: _drawn(x))
+aten("bernoulli bernoulli.p poisson", random=True)(lambda x, *_: x.bare)

@@ -1,0 +1,193 @@
+"""Views that regroup, reorder or repeat axes."""
+
+from typing import Any
+
+import torch
+
+from foreshape.dims import Dim, any_of, at_least, decide, equal, require
+from foreshape.errors import ShapeError
+from foreshape.rules import reshaping
+from foreshape.rules.creation import fill
+from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.strides import laid, strides_of, view_strides
+from foreshape.rules.values import (
+    carried_count,
+    normalize_axes,
+    normalize_axis,
+    span_of,
+    stretched,
+    with_size,
+)
+from foreshape.torch.dtypes import DTYPE_OF, REAL_PART
+from foreshape.torch.ops.arguments import Ints, Sizes, aten, axes_of, axis_of, require_dtype, require_rank
+from foreshape.torch.promotion import complex_of
+from foreshape.types import BITS, Tensor
+
+
+@aten("alias detach detach_ lift_fresh lift resolve_conj resolve_neg positive _lazy_clone")
+def alias(x: Tensor) -> Tensor:
+    return x
+
+
+def regrouped(x: Tensor, size: Sizes) -> Tensor:
+    """A contiguous tensor of this shape, in which one size may be -1."""
+    if -1 not in size:
+        return reshaping.reshape(x, size)
+    if size.count(-1) > 1:
+        raise ShapeError(f"only one size can be -1, in {list(size)}")
+    for other in size:
+        if type(other) is not int:
+            require(at_least(other, 1), "the size -1 cannot be worked out beside a 0", other)
+    return reshaping.reshape(x, size, size.index(-1))
+
+
+@aten("view _unsafe_view")
+def view(x: Tensor, size: Sizes) -> Tensor:
+    result = regrouped(x, size)
+    strides, possible = view_strides(x, result.dims)
+    if possible is not True:
+        require(possible, f"the strides of {x} allow no view as {list(size)}; use reshape")
+    return laid(result, strides)
+
+
+@aten("reshape")
+def reshape(x: Tensor, size: Sizes) -> Tensor:
+    result = regrouped(x, size)
+    return laid(result, view_strides(x, result.dims)[0])
+
+
+aten("view_as")(lambda x, other: view(x, other.dims))
+aten("reshape_as")(lambda x, other: reshape(x, other.dims))
+aten("_reshape_alias")(lambda x, size, stride: laid(regrouped(x, size), stride))
+aten("ravel")(lambda x: regrouped(x, (x.count,)))
+
+
+@aten("flatten.using_ints")
+def flatten(x: Tensor, start: int, end: int) -> Tensor:
+    start, end = axis_of(x, start), axis_of(x, end)
+    if start > end:
+        raise ShapeError(f"the first axis to flatten, {start}, comes after the last, {end}")
+    result = reshaping.flatten(x, start, end + 1)
+    return laid(result, view_strides(x, result.dims)[0])
+
+
+@aten("unflatten.int")
+def unflatten(x: Tensor, dim: int, sizes: Sizes) -> Tensor:
+    axis = normalize_axis(dim, x.rank)
+    if not sizes:
+        raise ShapeError("there must be a size to unflatten to")
+    parts = regrouped(Tensor(x.dtype, (x.dims[axis],)), sizes).dims
+    return view(x, (*x.dims[:axis], *parts, *x.dims[axis + 1 :]))
+
+
+@aten("permute")
+def permute(x: Tensor, dims: Ints) -> Tensor:
+    order = normalize_axes(dims, len(dims))
+    result, strides = reshaping.transpose(x, order), strides_of(x)
+    return laid(result, [strides[axis] for axis in order])
+
+
+@aten("transpose.int transpose_ swapaxes swapdims")
+def transpose(x: Tensor, first: int, second: int) -> Tensor:
+    first, second = axis_of(x, first), axis_of(x, second)
+    if first == second:
+        return x
+    order = list(range(x.rank))
+    order[first], order[second] = second, first
+    return permute(x, order)
+
+
+@aten("t t_")
+def t(x: Tensor) -> Tensor:
+    require_rank(x, 0, 2)
+    return transpose(x, 0, -1)
+
+
+aten("numpy_T")(lambda x: permute(x, range(x.rank)[::-1]))
+aten("mT")(lambda x: transpose(x, -2, -1) if x.rank else x)
+
+
+@aten("movedim.int movedim.intlist moveaxis.int moveaxis.intlist")
+def movedim(x: Tensor, source: Any, destination: Any) -> Tensor:
+    sources, places = (
+        axes_of(x, [each] if isinstance(each, int) else each) for each in (source, destination)
+    )
+    if len(sources) != len(places):
+        raise ShapeError("there must be one destination for each axis that moves")
+    order = [axis for axis in range(x.rank) if axis not in sources]
+    for place, axis in sorted(zip(places, sources)):
+        order.insert(place, axis)
+    return permute(x, order)
+
+
+@aten("unsqueeze unsqueeze_")
+def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    result = reshaping.unsqueeze(x, (dim,))
+    if x.strides is None:
+        return result
+    axis = dim % result.rank
+    return laid(result, (*x.strides[:axis], 1, *x.strides[axis:]))
+
+
+@aten("squeeze squeeze.dim squeeze.dims squeeze_ squeeze_.dim squeeze_.dims")
+def squeeze(x: Tensor, dims: Any = None) -> Tensor:
+    asked = range(x.rank) if dims is None else axes_of(x, [dims] if isinstance(dims, int) else dims)
+    dropped = [axis for axis in asked if equal(x.dims[axis], 1)]  # Undecided, if the rank depends on a size
+    result = reshaping.squeeze(x, dropped)
+    return laid(result, x.strides and [step for axis, step in enumerate(x.strides) if axis not in dropped])
+
+
+@aten("expand broadcast_to")
+def expand(x: Tensor, size: Sizes) -> Tensor:
+    added = len(size) - x.rank
+    if added < 0:
+        raise ShapeError(f"{x} has more axes than {list(size)}")
+    shape = tuple([x.dims[i - added] if each == -1 and i >= added else each for i, each in enumerate(size)])
+    if shape == x.shape:
+        return x
+    fill(x.dtype, shape)
+    require_stretches(x.dims, shape, "the input")
+    steps = [0 if decide(equal(own, 1)) else step for own, step in zip(x.dims, strides_of(x))]
+    if x.value is not None and carried_count(shape) is not None:
+        return laid(Tensor(x.dtype, shape, stretched(x, shape)), [0] * added + steps)
+    return laid(Tensor(x.dtype, shape, span=span_of(x)), [0] * added + steps)
+
+
+aten("expand_as")(lambda x, other: expand(x, other.dims))
+
+
+@aten("as_strided as_strided_")
+def as_strided(x: Tensor, size: Sizes, stride: Sizes, offset: Dim | None) -> Tensor:
+    if len(size) != len(stride):
+        raise ShapeError(f"the strides {list(stride)} do not fit the shape {list(size)}")
+    for step in (*stride, 0 if offset is None else offset):
+        require(at_least(step, 0), "a stride or offset is negative", step)
+    return laid(fill(x.dtype, size), stride)
+
+
+@aten("view.dtype")
+def view_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    target = DTYPE_OF[dtype]
+    if BITS[x.dtype] == BITS[target]:
+        return x if target == x.dtype else Tensor(target, x.shape, strides=x.strides)
+    require_rank(x, 1)
+    old, new, strides = BITS[x.dtype], BITS[target], strides_of(x)
+    require(any_of(equal(strides[-1], 1), equal(x.dims[-1], 1)), "the last axis must be contiguous")
+    require(equal(x.dims[-1] * old % new, 0), f"the last axis does not hold a whole number of {target}")
+    result = Tensor(target, with_size(x.dims, x.rank - 1, x.dims[-1] * old // new))
+    return laid(result, x.strides and [*[step * old // new for step in strides[:-1]], 1])
+
+
+@aten("view_as_real")
+def view_as_real(x: Tensor) -> Tensor:
+    require_dtype(x, [*REAL_PART], "the input")
+    return laid(Tensor(REAL_PART.get(x.dtype, x.dtype), (*x.dims, 2)), [*[2 * s for s in strides_of(x)], 1])
+
+
+@aten("view_as_complex")
+def view_as_complex(x: Tensor) -> Tensor:
+    require_dtype(x, [*REAL_PART.values()], "the input")
+    require_rank(x, 1)
+    require(equal(x.dims[-1], 2), "the last axis must have size 2", x.dims[-1], 2)
+    require(equal(strides_of(x)[-1], 1), "the last axis must be contiguous")
+    return laid(Tensor(complex_of(x.dtype), x.dims[:-1]), [step // 2 for step in strides_of(x)[:-1]])

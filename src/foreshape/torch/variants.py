@@ -1,0 +1,141 @@
+"""Find an overload's record. In-place, `out=`, `_copy` and `_foreach_` forms follow from the plain one's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+import foreshape.torch.ops  # noqa: F401
+from foreshape.dims import unify
+from foreshape.errors import ShapeError
+from foreshape.registry import Operator, Rule, lookup
+from foreshape.rules.elementwise import cast
+from foreshape.rules.strides import laid, overlaps
+from foreshape.torch.promotion import require_castable
+from foreshape.torch.signatures import Signature, signature_of
+from foreshape.types import Tensor
+
+_Derive = Callable[[Operator, Signature, Signature], Rule]  # from the plain record, its signature and our own
+
+
+def operator_of(overload: OpOverload) -> Operator | None:
+    found = lookup(signature_of(overload).name)
+    if found is None and (origin := _origin(overload)) and (plain := operator_of(origin[0])):
+        return _derived(overload, plain)
+    return found
+
+
+def run_rule(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A rule is given only the keywords that it names."""
+    accepted = operator.keywords
+    if kwargs and accepted is not None:
+        kwargs = {name: value for name, value in kwargs.items() if name in accepted}
+    return operator.rule(*args, **kwargs)
+
+
+@lru_cache(4096)
+def _derived(overload: OpOverload, plain: Operator) -> Operator:
+    origin = _origin(overload)
+    assert origin is not None
+    own = signature_of(overload)
+    rule = origin[1](plain, signature_of(origin[0]), own)
+    return Operator(own.name, rule) if origin[1] is _for_each else replace(plain, name=own.name, rule=rule)
+
+
+@lru_cache(4096)
+def _origin(overload: OpOverload) -> tuple[OpOverload, _Derive] | None:
+    """The overload that this is a form of."""
+    schema = overload._schema
+    space, _, name = schema.name.partition("::")
+    if space != "aten":
+        return None
+    kinds = [str(each.type) for each in schema.arguments if not each.is_out]
+    derive: _Derive
+    if any(each.is_out for each in schema.arguments):
+        derive = _with_out
+    elif name.startswith("_foreach_"):
+        name, derive = name.removeprefix("_foreach_"), _for_each
+        kinds = [kind.removeprefix("List[").removesuffix("]") for kind in kinds]
+    elif name.startswith("__i"):
+        name, derive = name.replace("__i", "__"), _in_place
+    elif name.endswith("_") and torch.Tag.inplace_view not in overload.tags:
+        name, derive = name[:-1], _in_place
+    elif name.endswith("_copy"):
+        name, derive = name.removesuffix("_copy"), _copying
+    else:
+        return None
+    return next(((each, derive) for each in _overloads(name) if _kinds(each) == kinds), None)
+
+
+def _overloads(name: str) -> Iterator[OpOverload]:
+    packet = getattr(torch.ops.aten, name, None)
+    for each in packet.overloads() if hasattr(packet, "overloads") else ():
+        yield getattr(packet, each)
+
+
+def _kinds(overload: OpOverload) -> list[str]:
+    return [str(each.type) for each in overload._schema.arguments]
+
+
+def overwritten(target: Tensor, result: Tensor) -> Tensor:
+    """`target`, once it holds the result."""
+    require_castable(result.dtype, target.dtype)
+    if target.strides is not None and overlaps(target):
+        raise ShapeError("it writes to a tensor whose elements share memory; clone that first")
+    if result.shape != target.shape:
+        if result.rank != target.rank:
+            raise ShapeError(f"the result, {result}, does not fit the tensor that it overwrites, {target}")
+        for size, room in zip(result.dims, target.dims):
+            unify(size, room, "the result does not fit the tensor that it overwrites")
+        return Tensor(target.dtype, target.shape, strides=target.strides)
+    return laid(cast(result, target.dtype), target.strides)
+
+
+def _in_place(plain: Operator, *_: Signature) -> Rule:
+    return lambda *args, **kwargs: overwritten(args[0], run_rule(plain, args, kwargs))
+
+
+def _copying(plain: Operator, *_: Signature) -> Rule:
+    def rule(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = run_rule(plain, (laid(x, None), *args), kwargs)
+        return laid(result, None) if type(result) is Tensor else [laid(each, None) for each in result]
+
+    return rule
+
+
+def _with_out(plain: Operator, theirs: Signature, own: Signature) -> Rule:
+    names = [name for name in own.names[own.positional :] if name not in theirs.names]
+
+    def into(out: Any, result: Any) -> Any:
+        if type(out) is not Tensor:
+            return None  # a list, which is not returned
+        if out.shape == result.shape:
+            return overwritten(out, result)
+        require_castable(result.dtype, out.dtype)
+        return cast(result, out.dtype)
+
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        outs = [kwargs.pop(name) for name in names]
+        result = run_rule(plain, args, kwargs)
+        return into(outs[0], result) if len(outs) == 1 else tuple(map(into, outs, result))
+
+    return rule
+
+
+def _for_each(plain: Operator, theirs: Signature, own: Signature) -> Rule:
+    def rule(*args: Any, **kwargs: Any) -> list[Tensor] | None:
+        count = len(args[0])
+        columns = [each if type(each) in (list, tuple) else [each] * count for each in args]
+        if not count or any(len(column) != count for column in columns):
+            raise ShapeError("the lists must have one length, which is not 0")
+        named = theirs.names[theirs.positional :]
+        results = [
+            run_rule(plain, row[: theirs.positional], dict(zip(named, row[theirs.positional :])) | kwargs)
+            for row in zip(*columns)
+        ]
+        return results if own.returns else None
+
+    return rule
