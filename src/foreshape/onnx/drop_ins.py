@@ -31,9 +31,9 @@ def infer_shapes(
 ) -> ModelProto:
     """A copy of the model with every tensor annotated.
 
-    A node that cannot run raises InferenceError under `strict_mode`, as a wrong dtype does under `check_type`.
-    Otherwise it is a warning, and the rest is annotated. Values always propagate, whatever `data_prop` says.
-    With `keep_output_names`, the sizes of outputs keep their declared names and hold no formula.
+    A node that cannot run raises InferenceError under `strict_mode`, as a wrong dtype does under
+    `check_type`. Otherwise it is a warning, and the rest is annotated. Values propagate whatever `data_prop`
+    says. With `keep_output_names`, the sizes of outputs keep their declared names and hold no formula.
     """
     if isinstance(model, bytes):
         annotated = _parsed(model)
@@ -63,7 +63,7 @@ def infer_shapes_path(
     *,
     keep_output_names: bool = False,
 ) -> None:
-    """As `infer_shapes`, from file to file, with no weight held in memory. By default it replaces the model."""
+    """As `infer_shapes`, from file to file, with no weight in memory. By default it replaces the model."""
     for path in (model_path, output_path):
         if not isinstance(path, str | os.PathLike):
             hint = "; for a model, use infer_shapes" if isinstance(path, ModelProto) else ""

@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 @cache
 def _strict_model() -> Any:
-    """ModelProto as proto3, whose parser checks text. Prose, which nothing here reads, may be in any encoding."""
+    """ModelProto as proto3, whose parser checks text. Prose is never read, so it may be anything."""
     schema = descriptor_pb2.FileDescriptorProto.FromString(ModelProto.DESCRIPTOR.file.serialized_pb)
     schema.syntax = "proto3"
     for message in schema.message_type:

@@ -1,0 +1,236 @@
+"""The stand-ins for other tools: their signatures, their errors, and the toolchain on their output."""
+
+import inspect
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import TensorProto, defs, helper, numpy_helper, parser, shape_inference
+from onnx_ir.passes.common import ShapeInferencePass
+from onnxruntime import quantization
+from onnxruntime.tools import symbolic_shape_infer
+from support.weighty import WIDTH, run, save_external, weighty_model
+
+import foreshape as fs
+import foreshape.onnx as ours
+from foreshape.onnx.__main__ import main
+from foreshape.onnx.ir import model_to_proto
+
+HEADER = '<ir_version: 10, opset_import: ["": 21]>'
+MISMATCH = f"{HEADER} g (float[n, 2] x, float[3] z) => (float[] y) {{ r = Relu(x) y = Add(r, z) }}"
+MISTYPED = f"{HEADER} g (float[n, 2] x, int64[2] z) => (float[] y) {{ r = Relu(x) y = Add(r, z) }}"
+FEEDS = {"x": np.linspace(-1, 1, 48, dtype=np.float32).reshape(2, 3, 8)}
+
+
+def flattening_model():
+    model = parser.parse_model(f"""{HEADER}
+        g (float[batch, seq, 8] x) => (float[rows, 4] y) <int64[2] flat = {{-1, 8}}> {{
+            [flatten] tokens = Reshape(x, flat)
+            [first] hidden = MatMul(tokens, w1)
+            [relu] active = Relu(hidden)
+            [second] y = MatMul(active, w2)
+        }}""")
+    random = np.random.default_rng(0)
+    for name, shape in {"w1": (8, 64), "w2": (64, 4)}.items():
+        model.graph.initializer.append(numpy_helper.from_array(random.random(shape, np.float32) / 4, name))
+    return model
+
+
+def sizes(proto):
+    return [
+        dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in proto.tensor_type.shape.dim
+    ]
+
+
+def shapes(model):
+    return {each.name: sizes(each.type) for each in (*model.graph.value_info, *model.graph.output)}
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs"),
+    [
+        (ours.infer_shapes, shape_inference.infer_shapes),
+        (ours.infer_shapes_path, shape_inference.infer_shapes_path),
+        (ours.infer_node_outputs, shape_inference.infer_node_outputs),
+        (ours.SymbolicShapeInference.infer_shapes, symbolic_shape_infer.SymbolicShapeInference.infer_shapes),
+        (ours.ShapeInferencePass, ShapeInferencePass),
+    ],
+)
+def test_signatures_match(mine, theirs):
+    def positional(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(each.name, each.default) for each in parameters if each.kind != each.KEYWORD_ONLY]
+
+    assert positional(mine) == positional(theirs)
+
+
+def test_the_import_is_light():
+    code = (
+        "import sys, foreshape.onnx; print({'onnx_ir', 'onnxruntime', 'torch', 'sympy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_model_or_its_bytes_gives_an_annotated_copy():
+    model = flattening_model()
+    annotated = ours.infer_shapes(model)
+    assert model == flattening_model()
+    assert shapes(annotated)["hidden"] == ["batch*seq", 64]
+    assert annotated == ours.infer_shapes(model.SerializeToString())
+    assert annotated == ours.SymbolicShapeInference.infer_shapes(model, 2**31 - 1, True, True, 3)
+    assert shapes(ours.infer_shapes(model, keep_output_names=True))["y"] == ["rows", 4]
+    onnx.checker.check_model(annotated, full_check=True)
+
+
+@pytest.mark.parametrize("tool", [ours, shape_inference])
+@pytest.mark.filterwarnings("ignore:the model cannot run")
+def test_errors_are_as_onnx_s(tool):
+    mismatch, mistyped = parser.parse_model(MISMATCH), parser.parse_model(MISTYPED)
+    for model, options in [(mismatch, {}), (mismatch, {"check_type": True}), (mistyped, {})]:
+        assert shapes(tool.infer_shapes(model, **options))["r"] == ["n", 2]
+    for model, options in [(mismatch, {"strict_mode": True}), (mistyped, {"check_type": True})]:
+        with pytest.raises(shape_inference.InferenceError, match="Add") as caught:
+            tool.infer_shapes(model, **options)
+        assert isinstance(caught.value, tool.InferenceError)
+    with pytest.raises(TypeError, match="infer_shapes_path"):
+        tool.infer_shapes("model.onnx")
+    with pytest.raises(TypeError, match="infer_shapes"):
+        tool.infer_shapes_path(mismatch)
+    with pytest.raises(ValueError):
+        tool.infer_shapes(b"not a model")
+
+
+@pytest.mark.parametrize("text", [MISMATCH, f"{HEADER} g () => (float[] y) {{ y = Relu(nothing) }}"])
+def test_a_fault_is_never_silent(text):
+    with pytest.warns(UserWarning, match="the model cannot run"):
+        ours.infer_shapes(parser.parse_model(text))
+    with pytest.raises(ours.InferenceError):
+        ours.SymbolicShapeInference.infer_shapes(parser.parse_model(text))
+
+
+@pytest.mark.parametrize(
+    ("node", "inputs", "data", "expected"),
+    [
+        ("y = Concat<axis = 0>(a, b)", [["n", 2], ["m", 2]], {}, ["m + n", 2]),
+        ("y = Concat<axis = 0>(a, b)", [[None, 2], ["m", 2]], {}, ["", 2]),
+        ("y = NonZero(a)", [["n", 2]], {}, [2, ""]),
+        ("y = Reshape(a, b)", [["n", 6], [2]], {"b": [-1, 3]}, ["2*n", 3]),
+        ("y = Reshape(a, b)", [["n", 6], [2]], {"b": None}, ["", ""]),
+        ("y = Clip(a, , b)", [["n"], []], {}, ["n"]),
+        ("y = Constant<value = float[2] {1, 2}>()", [], {}, [2]),
+    ],
+)
+def test_one_node(node, inputs, data, expected):
+    node = parser.parse_node(node)
+    types = {
+        name: helper.make_tensor_type_proto(TensorProto.INT64 if name in data else TensorProto.FLOAT, shape)
+        for name, shape in zip("ab", inputs)
+    }
+    data = {name: numpy_helper.from_array(np.array(value)) for name, value in data.items() if value}
+    assert sizes(ours.infer_node_outputs(defs.get_schema(node.op_type), node, types, data)["y"]) == expected
+
+
+def test_one_node_reads_outer_tensors_and_reports_faults():
+    node = parser.parse_node(
+        "y = If(c) <then_branch = t () => (a) { a = Relu(x) }, else_branch = e () => (b) { b = Neg(x) }>"
+    )
+    types = {
+        "c": helper.make_tensor_type_proto(TensorProto.BOOL, []),
+        "x": helper.make_tensor_type_proto(TensorProto.FLOAT, ["n"]),
+    }
+    assert ours.infer_node_outputs(defs.get_schema("If"), node, types) == {"y": types["x"]}
+    with pytest.raises(ours.InferenceError, match="Add"):
+        ours.infer_node_outputs(defs.get_schema("Add"), parser.parse_node("y = Add(x, c)"), types)
+
+
+def dense_ir_model():
+    model = weighty_model()
+    model.graph.ClearField("sparse_initializer")
+    model.graph.node[1].input.pop()
+    return ir.from_proto(model)
+
+
+def test_onnx_ir_weights_are_not_read():
+    model = dense_ir_model()
+    model.graph.initializers["raw"].const_value = ir.LazyTensor(
+        lambda: pytest.fail("a weight was read"), ir.DataType.FLOAT, ir.Shape([WIDTH])
+    )
+    assert model_to_proto(model).ByteSize() < WIDTH
+    assert ours.infer_symbolic_shapes(model) is model
+    assert model.graph.outputs[0].shape == ir.Shape(["2*n", WIDTH])
+    assert model.graph[2].attributes["then_branch"].value.outputs[0].shape == ir.Shape(["n", WIDTH])
+
+
+def test_the_skip_policy_leaves_declared_shapes():
+    model = ours.infer_symbolic_shapes(ir.from_proto(flattening_model()), policy="skip")
+    assert shapes(ir.to_proto(model))["y"] == ["rows", 4]
+    assert shapes(ir.to_proto(model))["hidden"] == ["batch*seq", 64]
+
+
+def test_the_pass_says_whether_it_changed_anything(caplog):
+    model = dense_ir_model()
+    assert [ours.ShapeInferencePass()(model).modified for _ in range(2)] == [True, False]
+    assert not ours.ShapeInferencePass()(ir.from_proto(parser.parse_model(MISMATCH))).modified
+    assert "left unchanged" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "data_files"),
+    [
+        ("--auto_merge --guess_output_rank --int_max 100 --verbose 3", ["weights.bin"]),
+        ("--save_as_external_data --all_tensors_to_one_file", ["out.onnx.data"]),
+        ("--save_as_external_data --all_tensors_to_one_file --external_data_location w.bin", ["w.bin"]),
+        ("--save_as_external_data", ["inner", "raw"]),
+        ("--save_as_external_data --external_data_size_threshold 100000", []),
+    ],
+)
+def test_onnxruntime_s_flags(flags, data_files, tmp_path):
+    source, out = save_external(tmp_path / "from" / "model.onnx"), tmp_path / "out.onnx"
+    assert main(["--input", str(source), "--output", str(out), *flags.split()]) == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"from", "out.onnx", *data_files}
+    assert shapes(onnx.load(out))["y"] == ["2*n", WIDTH]
+    assert np.array_equal(run(out), run(source))
+
+
+def test_python_m_reports_a_fault(tmp_path):
+    onnx.save(parser.parse_model(MISMATCH), tmp_path / "model.onnx")
+    command = [sys.executable, "-m", "foreshape.onnx", "--input", tmp_path / "model.onnx"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith('error: node "y" (Add')
+
+
+class OneBatch(quantization.CalibrationDataReader):
+    def __init__(self):
+        self._batches = iter([FEEDS])
+
+    def get_next(self):
+        return next(self._batches, None)
+
+
+@pytest.fixture
+def annotated(tmp_path):
+    onnx.save(flattening_model(), tmp_path / "model.onnx")
+    ours.infer_shapes_path(tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+@pytest.mark.parametrize(
+    "quantize",
+    [quantization.quantize_dynamic, lambda *paths: quantization.quantize_static(*paths, OneBatch())],
+)
+def test_onnxruntime_quantises_our_output(quantize, annotated, tmp_path):
+    prepared, quantised = tmp_path / "prepared.onnx", tmp_path / "quantised.onnx"
+    quantization.quant_pre_process(str(annotated), str(prepared), skip_symbolic_shape=True)
+    quantize(prepared, quantised)
+    assert any("Quantize" in node.op_type for node in onnx.load(quantised).graph.node)
+    assert np.allclose(run(quantised, FEEDS), run(annotated, FEEDS), atol=0.2)
+    assert fs.infer(quantised)["y"] == fs.parse_type("float32[batch*seq, 4]")
+
+
+def test_onnx_extracts_part_of_our_output(annotated, tmp_path):
+    onnx.utils.extract_model(annotated, tmp_path / "part.onnx", ["x"], ["hidden"])
+    assert shapes(onnx.load(tmp_path / "part.onnx"))["hidden"] == ["batch*seq", 64]
+    assert run(tmp_path / "part.onnx", FEEDS).shape == (6, 64)
