@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,10 @@ class Call:
     def blank_outputs(self, inputs: Sequence[Type | None]) -> list[Type]:
         """What can be said of the outputs without the rule."""
         return [ANYTHING] * self.output_count
+
+    def back_ends(self) -> Sequence[Callable[..., Any]]:
+        """The dialect's own ways to compute its outputs from arrays, in the order to try them."""
+        return ()
 
 
 class Node:
@@ -89,6 +93,8 @@ class Graph:
         self.constants = constants  # weights too
         self.nodes = nodes
         self.outputs = outputs
+        self.initializers: list[str] = []  # the constants that are stored as weights
+        self.defaults: list[str] = []  # the inputs that have a stored default, and so are not constants
         self.caveats: list[str] = []  # what reading it took for granted
 
     def load(self, constant: str) -> Any:

@@ -35,7 +35,9 @@ class InternTable(Generic[T]):
         """Return the one object for `key`: the candidate, unless another thread came first."""
         entry = _Entry(candidate, self._on_death)
         entry.key = key
-        with self._lock:
+        if self._entries.setdefault(key, entry) is entry:
+            return candidate
+        with self._lock:  # the entry in the way may be dead
             winner = self._entries.setdefault(key, entry)()
             if winner is None:
                 self._entries[key] = entry

@@ -7,16 +7,17 @@ import pytest
 from support.formulas import POINTS, random_comparison, random_formula, random_requirement, values_of
 
 from foreshape import dims
-from foreshape.dims.expr import VALUE
+from foreshape.dims import parsing
+from foreshape.dims.expr import SIZE, VALUE
 from foreshape.errors import ShapeError, UsageError
 
 SEEDS = range(int(os.environ.get("FORESHAPE_SEEDS", 12)))
 ROUNDS = 40
-SIGNED = {"c": dims.symbol("c", VALUE)}
 
 
-def parse_dim(text):
-    return dims.substitute(dims.parse_dim(text), SIGNED)
+@pytest.fixture(autouse=True)
+def c_is_signed(monkeypatch):
+    monkeypatch.setattr(parsing, "symbol", lambda name: dims.symbol(name, VALUE if name == "c" else SIZE))
 
 
 def drawn(rng, generate, parse):
@@ -35,7 +36,7 @@ def condition(rng):
             return random_requirement(rng)
         return " or ".join(random_comparison(rng) for _ in range(rng.choice((1, 1, 1, 2))))
 
-    return drawn(rng, generate, lambda text: dims.substitute_in(dims.parse_conditions(text)[0], SIGNED))
+    return drawn(rng, generate, lambda text: dims.parse_conditions(text)[0])
 
 
 def defined(texts, points):
@@ -53,7 +54,7 @@ def assert_same(text, result, points):
 def test_normal_form_keeps_the_value_and_prints_as_it_parses(seed):
     rng = random.Random(seed)
     for _ in range(ROUNDS):
-        text, formula = drawn(rng, random_formula, parse_dim)
+        text, formula = drawn(rng, random_formula, dims.parse_dim)
         assert_same(text, formula, POINTS)
         assert_same(text, dims.parse_dim(str(formula)), POINTS)
         for point in rng.sample(defined([text], POINTS) or [None], 1):
@@ -95,7 +96,7 @@ def test_what_follows_from_facts_holds_wherever_they_do(seed):
 
 def check_answers(rng, points, learned):
     for _ in range(4):
-        text, formula = drawn(rng, random_formula, parse_dim)
+        text, formula = drawn(rng, random_formula, dims.parse_dim)
         assert_same(f"{text}  # given {learned}", dims.simplify(formula), points)
         low, high = dims.bounds(formula)
         assert all(low <= v <= high for v in values_of(text, points) if v is not None), (
@@ -123,7 +124,7 @@ def test_operations_that_consult_the_facts(seed):
     }
     for _ in range(ROUNDS):
         pattern, operation = rng.choice(list(operations.items()))
-        (left, x), (right, y) = (drawn(rng, lambda rng: random_formula(rng, 2), parse_dim) for _ in "xy")
+        (left, x), (right, y) = (drawn(rng, lambda rng: random_formula(rng, 2), dims.parse_dim) for _ in "xy")
         text, points = pattern.format(left, right), defined([left, right], POINTS)
         with dims.Run():
             try:

@@ -60,15 +60,19 @@ Truth: TypeAlias = bool | Comparison
 
 
 def at_least(left: Dim, right: Dim) -> Truth:
-    difference = left - right
-    return difference >= 0 if isinstance(difference, int) else _nonnegative(difference)
+    difference = left - right if right != 0 else left
+    if isinstance(difference, int):
+        return difference >= 0
+    return difference.is_natural or _nonnegative(difference)
 
 
 def equal(left: Dim, right: Dim) -> Truth:
     if left == right:
         return True
     difference = left - right
-    return False if isinstance(difference, int) else _zero(difference)
+    if isinstance(difference, int) or (difference.is_natural and difference.constant):
+        return False
+    return _zero(difference)
 
 
 def unequal(left: Dim, right: Dim) -> Truth:

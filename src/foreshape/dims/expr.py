@@ -33,12 +33,13 @@ IF_ZERO: Final = "if=="  # (test, a, b): a if test == 0 else b
 class Atom:
     """A factor that polynomial arithmetic cannot look into."""
 
-    __slots__ = ("__weakref__", "args", "expr", "key", "kind", "name", "symbols")
+    __slots__ = ("__weakref__", "args", "expr", "is_natural", "key", "kind", "name", "symbols")
 
     kind: str
     name: str
     args: tuple[Dim, ...]
     key: str  # orders atoms the same way on every run; its length measures their bulk
+    is_natural: bool  # its form alone shows that it is never negative
     symbols: frozenset[Atom]
     expr: Expr
 
@@ -56,12 +57,13 @@ Terms: TypeAlias = dict[Monomial, int]
 class Expr:
     """A sum of terms and a constant. There is always a term: constants collapse to int."""
 
-    __slots__ = ("__weakref__", "_key", "_symbols", "atom", "constant", "is_plain", "terms")
+    __slots__ = ("__weakref__", "_key", "_symbols", "atom", "constant", "is_natural", "is_plain", "terms")
 
     terms: Terms
     constant: int
     atom: Atom | None  # set where the whole formula is one atom
     is_plain: bool  # every atom is a symbol
+    is_natural: bool  # its form alone shows that it is never negative
     _key: str | None
     _symbols: frozenset[Atom] | None
 
@@ -157,9 +159,11 @@ def atom(kind: str, args: tuple[Dim, ...] = (), name: str = "") -> Atom:
     if args:
         new.key = f"~{kind}({','.join([key_of(arg) for arg in args])})"
         new.symbols = frozenset().union(*[symbols_of(arg) for arg in args])
+        natural = [arg >= 0 if isinstance(arg, int) else arg.is_natural for arg in args]
+        new.is_natural = any(natural) if kind == MAX else all(natural)
     else:
         new.key = name if kind == SIZE else f"{name}?" if kind == UNKNOWN else f"{name}!"
-        new.symbols = frozenset((new,))
+        new.symbols, new.is_natural = frozenset((new,)), kind != VALUE
     new.expr = _intern({(new,): 1}, 0)
     return _ATOMS.add(identity, new)
 
@@ -191,21 +195,27 @@ def from_terms(terms: Terms, constant: int = 0) -> Dim:
 
 
 def _intern(terms: Terms, constant: int) -> Expr:
-    identity = (frozenset(terms.items()), constant)
+    identity = (frozenset(terms.items()) if len(terms) > 1 else next(iter(terms.items())), constant)
     found = _EXPRS.get(identity)
     if found is not None:
         return found
     new = Expr()
     new.atom = new._key = new._symbols = None
-    if len(terms) > 1:
-        terms = dict(sorted(terms.items(), key=lambda term: [each.key for each in term[0]]))
-    elif not constant:
-        ((monomial, factor),) = terms.items()
-        if factor == 1 and len(monomial) == 1:
-            new.atom = monomial[0]
-    new.terms, new.constant = terms, int(constant)
-    new.is_plain = not [each for monomial in terms for each in monomial if each.args]
+    new.terms = dict(sorted(terms.items(), key=_term_order)) if len(terms) > 1 else terms
+    new.constant = int(constant)
+    is_plain, is_natural = True, constant >= 0
+    for monomial, factor in terms.items():
+        for each in monomial:
+            is_plain = is_plain and not each.args
+            is_natural = is_natural and factor > 0 and each.is_natural
+    new.is_plain, new.is_natural = is_plain, is_natural
+    if factor == 1 and not constant and len(terms) == len(monomial) == 1:
+        new.atom = each
     return _EXPRS.add(identity, new)
+
+
+def _term_order(term: tuple[Monomial, int]) -> list[str]:
+    return list(map(_BY_KEY, term[0]))
 
 
 def terms_of(dim: Dim) -> Terms:

@@ -75,6 +75,8 @@ class Facts:
         )
 
     def simplify(self, dim: Dim) -> Dim:
+        if isinstance(dim, int) or (dim.is_plain and not self.rewrites and not self.products):
+            return dim
         return self.simplifier.simplify(dim)
 
     def bounds(self, dim: Dim) -> Interval:
@@ -96,7 +98,9 @@ class Facts:
 
     def proves(self, truth: bool | Condition) -> bool:
         """True only if it surely holds. Cheaper than `decide`, since it does not try to refute."""
-        if isinstance(truth, Comparison) and truth.relation == NONNEGATIVE and truth not in self._answers:
+        if truth is True or truth in self.accepted:
+            return True
+        if isinstance(truth, Comparison) and truth.relation == NONNEGATIVE:
             return self.prover.lowest(self.simplify(truth.expr), enough=0) >= 0
         return self.decide(truth) is True
 
@@ -104,9 +108,11 @@ class Facts:
         """Whether it holds for every size that the facts allow, for none, or (None) cannot be told."""
         if isinstance(truth, bool):
             return truth
+        if truth in self.accepted:
+            return True
         if truth not in self._answers:
             self._answers[truth] = None  # simplifying it may ask the same question
-            self._answers[truth] = truth in self.accepted or self._work_out(truth)
+            self._answers[truth] = self._work_out(truth)
         return self._answers[truth]
 
     def _work_out(self, condition: Condition) -> bool | None:
@@ -119,12 +125,11 @@ class Facts:
         if restated in self.accepted:
             return True
         relation, expr = restated
-        lowest = self.prover.lowest
-        if relation == NONNEGATIVE:
-            return True if lowest(expr, enough=0) >= 0 else False if lowest(-expr, enough=1) >= 1 else None
-        if negate(restated) in self.accepted:
+        if relation != NONNEGATIVE and negate(restated) in self.accepted:
             return False
-        low, high = lowest(expr, enough=1), -lowest(-expr, enough=1)
+        low, high = self.prover.bounds(expr, enough=(0 if relation == NONNEGATIVE else 1, -1))
+        if relation == NONNEGATIVE:
+            return True if low >= 0 else False if high < 0 else None
         if low > 0 or high < 0:
             return relation == NONZERO
         return relation == ZERO if low == high else None

@@ -59,12 +59,20 @@ class Prover:
         self._intervals: dict[Expr, Interval] = {}
         self._lowest: dict[tuple[Expr, int], float] = {}
 
-    def bounds(self, dim: Dim) -> Interval:
-        if isinstance(dim, int):
-            return dim, dim
-        if len(dim.terms) == 1:
-            return self.interval(dim)
-        return self.lowest(dim), -self.lowest(-dim)
+    def bounds(self, dim: Dim, enough: Interval = (inf, -inf)) -> Interval:
+        """The search stops once either bound is as good as `enough` asks."""
+        low, high = self.interval(dim)
+        if isinstance(dim, int) or high <= enough[1] or self._is_tight(dim):
+            return low, high
+        low = self.lowest(dim, enough=enough[0])
+        return low, high if low >= enough[0] else -self.lowest(-dim, enough=-enough[1])
+
+    def _is_tight(self, expr: Expr) -> bool:
+        """Whether there is nothing that could improve on its interval."""
+        relations = self._facts.relations
+        if relations and not relations.keys().isdisjoint(expr.terms):
+            return False
+        return len(expr.terms) == 1 or (expr.is_plain and max(map(len, expr.terms)) == 1)
 
     def interval(self, dim: Dim) -> Interval:
         """Quick bounds, which take the terms to be independent."""
@@ -106,7 +114,7 @@ class Prover:
     def _of_compound(self, atom: Atom) -> Interval:
         kind = atom.kind
         if kind in (QUOTIENT, REMAINDER):
-            (low, high), (least, most) = map(self.bounds, atom.args)
+            (low, high), (least, most) = self.bounds(atom.args[0]), self.bounds(atom.args[1])
             if least < 0:
                 return EVERYTHING
             least, most = max(least, 1), max(most, 1)  # it was divided by, so it is not 0
@@ -122,7 +130,7 @@ class Prover:
     def lowest(self, dim: Dim, effort: int = EFFORT, enough: float = inf) -> float:
         """A lower bound that heeds how the terms are related. The search stops once it has `enough`."""
         best, highest = self.interval(dim)
-        if isinstance(dim, int) or best >= enough or best == highest or not effort:
+        if isinstance(dim, int) or best >= enough or best == highest or not effort or self._is_tight(dim):
             return best
         found = self._lowest.get((dim, effort))
         if found is not None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from math import inf
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 from foreshape.dims import Dim, Run
 from foreshape.dims.expr import UNKNOWN, VALUE
-from foreshape.types import Type
+from foreshape.types import Tensor, Type
 
 MAX_FORMULA: Final = 300  # characters
 
@@ -17,27 +17,33 @@ class Settler:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._simplifier = run.facts.simplifier
-        self._settled: dict[Type, Type] = {}
+        self._final: set[Dim] = set()  # formulas that the present facts leave as they are
 
     def settle(self, each: _T) -> _T:
         if self._simplifier is not self._run.facts.simplifier:
             self._simplifier = self._run.facts.simplifier
-            self._settled = {}
-        found = self._settled.get(each)
-        if found is None:
-            found = self._settled[each] = each.map(self._shorten)
-        return found  # type: ignore[return-value]
+            self._final = set()
+        if type(each) is Tensor and self._final.issuperset(each.formulas):
+            return each
+        return each.map(self._shorten)  # type: ignore[return-value]
 
-    def settle_all(self, types: Mapping[str, Type]) -> dict[str, Type]:
-        settled = {each: each and self.settle(each) for each in dict.fromkeys(types.values())}
-        return dict(zip(types, map(settled.__getitem__, types.values())))
+    def settle_all(self, types: Mapping[str, Any]) -> dict[str, Type]:
+        distinct = dict.fromkeys(types.values())
+        changed = {old: new for old in distinct if old and (new := self.settle(old)) is not old}
+        return dict(zip(types, map(changed.get, types.values(), types.values()))) if changed else dict(types)
 
     def _shorten(self, size: Dim) -> Dim:
         run = self._run
         size = run.facts.simplify(size)
-        if isinstance(size, int) or size.atom and not size.atom.args:  # noqa: RUF021
+        if isinstance(size, int):
             return size
-        if len(size.key) < MAX_FORMULA // 2 or len(str(size)) <= MAX_FORMULA:
+        if (
+            len(size.key) < MAX_FORMULA // 2
+            or len(str(size)) <= MAX_FORMULA
+            or (size.atom and size.atom.name)
+        ):
+            if run.facts.simplify(size) is size:
+                self._final.add(size)
             return size
         if size not in run.shared:
             low, high = run.facts.prover.interval(size)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from foreshape.dims import Dim, current
@@ -16,7 +18,7 @@ from foreshape.engine.numbering import Numbering
 from foreshape.engine.settling import Settler
 from foreshape.errors import ModelError, ShapeError
 from foreshape.graph import Call, Graph, Node
-from foreshape.types import Type
+from foreshape.types import Tensor, Type
 
 _Memo = dict[tuple[Any, ...], Sequence[Type]]
 
@@ -76,9 +78,9 @@ class Walk:
         return len(nodes)
 
     def _check_definitions(self, defined: int) -> None:
-        names = [name for node in self.graph.nodes for name in node.outputs if name]
-        if len(self.types) < defined + len(names):
-            counts = Counter([*names, *{*self._given, *self.graph.constants}])
+        names = list(chain.from_iterable(map(attrgetter("outputs"), self.graph.nodes)))
+        if len(self.types) < defined + len(names) - names.count(""):
+            counts = Counter([*filter(None, names), *{*self._given, *self.graph.constants}])
             raise ModelError(f'the tensor "{counts.most_common(1)[0][0]}" is defined twice')
         for name in self.graph.outputs:
             if self.types.get(name) is None:
@@ -90,8 +92,11 @@ class Walk:
             self._run.node = node
             self.findings.unruled.append(node)
             return adopt_declared(node, self.graph, key[1:], self.findings.sizes)
-        if operator.needs and self.demand.supply(node, operator.needed(len(node.inputs))):
-            return self.recompute(node)
+        for position in operator.needs and operator.needed(len(node.inputs)):
+            if type(needed := key[position + 1]) is Tensor and needed.value is None:
+                if self.demand.supply(node, operator.needed(len(node.inputs))):
+                    return self.recompute(node)
+                break
         return self._compute(node, key, self._memo)
 
     def recompute(self, node: Node) -> Sequence[Type]:
@@ -113,11 +118,17 @@ class Walk:
                 self._failed.add(node)
                 self.findings.faults.append(Fault(node, error.with_traceback(None), self.graph, inputs))
             return node.call.blank_outputs(inputs)
-        if len(run.unknowns) == unknowns:
+        is_minting = len(run.unknowns) > unknowns
+        if is_minting or node.call.operator.kernel:  # type: ignore[union-attr]
+            outputs = self.demand.measure(node, outputs, unknowns)
+        if not is_minting and not node.call.operator.kernel:  # type: ignore[union-attr]
             memo[key] = outputs
         else:  # a new unknown is shared only with nodes that compute the very same thing
             self._minted.setdefault(node.call, {})[self.numbering.of_node(node)] = outputs
         return outputs
+
+    def has_refused(self, node: Node) -> bool:
+        return node in self._failed
 
     def settled_types(self) -> dict[str, Type]:
         """Every type, simplified with all that was learned."""

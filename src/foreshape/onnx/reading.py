@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
@@ -22,6 +22,8 @@ from foreshape.onnx.type_protos import read_type
 from foreshape.types import ANYTHING, Type
 
 _FIRST_IR_WITH_DEFAULTS: Final = 4
+_WITH_BODIES: Final = frozenset({"If", "Loop", "Scan"})  # not worth serialising: a body may hold weights
+_serialised: Final = AttributeProto.SerializeToString
 
 
 class OnnxGraph(Graph):
@@ -32,8 +34,6 @@ class OnnxGraph(Graph):
         self.proto = proto
         self.folder = folder  # where external data lies
         self.sources: dict[str, TensorProto] = {}  # of the constants: initializers, and Constant nodes
-        self.initializers: list[str] = []
-        self.defaults: list[str] = []  # initializers that are inputs too, and so are not constants
 
     def load(self, constant: str) -> Any:
         return load_array(self.sources[constant], self.folder)
@@ -121,7 +121,7 @@ class _Scope:
 
     def read_graph(self, proto: GraphProto, freeze: bool = True) -> OnnxGraph:
         graph = OnnxGraph(proto, self._reader.folder)
-        weights = [*proto.initializer, *map(header_of_sparse, proto.sparse_initializer)]
+        weights = [*proto.initializer[:], *map(header_of_sparse, proto.sparse_initializer)]
         graph.sources = {weight.name: weight for weight in weights}
         if len(graph.sources) < len(weights):
             names = [weight.name for weight in weights]
@@ -143,11 +143,11 @@ class _Scope:
         self._read_nodes(graph, proto.node)
         return graph
 
-    def _read_nodes(self, graph: OnnxGraph, protos: Iterable[NodeProto]) -> None:
+    def _read_nodes(self, graph: OnnxGraph, protos: Sequence[NodeProto]) -> None:
         calls, sources, add = self._calls, graph.sources, graph.nodes.append
         in_function = bool(self._reader.open_functions)
         has_overloads = bool(self._reader.functions)
-        for proto in protos:
+        for proto in protos[:]:
             op_type, domain, attributes, outputs = (
                 proto.op_type,
                 proto.domain,
@@ -165,7 +165,7 @@ class _Scope:
                 continue
             key: tuple[Any, ...] = (op_type, domain, len(outputs), has_overloads and proto.overload)
             if attributes:
-                key += tuple(map(_identity, attributes[:]))
+                key += (object(),) if op_type in _WITH_BODIES else tuple(map(_serialised, attributes[:]))
             call = calls.get(key)
             if call is None:
                 call = self._read_call(proto, attributes, key)
@@ -234,8 +234,3 @@ class _Scope:
         _Scope(reader, self.opsets | _opsets(function), arguments)._read_nodes(body, function.node)
         reader.open_functions.pop()
         return body
-
-
-def _identity(attribute: AttributeProto) -> object:
-    """Equal for equal attributes. A subgraph is not serialised, since it may hold weights."""
-    return object() if attribute.type == AttributeProto.GRAPH else attribute.SerializeToString()

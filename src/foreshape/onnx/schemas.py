@@ -11,6 +11,7 @@ from onnx import defs
 from foreshape.errors import ShapeError
 from foreshape.onnx.attributes import decode_attribute
 from foreshape.onnx.dtypes import SCHEMA_NAME_OF
+from foreshape.registry import NEWEST
 from foreshape.types import ANYTHING, UNKNOWN_DTYPE, Tensor, Type
 
 _DTYPE_NAMED: Final = {name: dtype for dtype, name in SCHEMA_NAME_OF.items()}
@@ -20,9 +21,10 @@ _OPTIONAL: Final = defs.OpSchema.FormalParameterOption.Optional
 
 @lru_cache(4096)
 def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
-    if version >= 1 << 31 or not defs.has(op_type, version, domain):
+    try:
+        return Schema(defs.get_schema(op_type, min(version, NEWEST), domain))
+    except (defs.SchemaError, TypeError):  # TypeError: a version past C's int
         return None
-    return Schema(defs.get_schema(op_type, version, domain))
 
 
 class Schema:
@@ -75,7 +77,7 @@ class Schema:
             formal = self._inputs[min(position, len(self._inputs) - 1)]
             if kind == _OMITTED and formal.option != _OPTIONAL:
                 return f"its input {formal.name} is missing"
-            if kind in (_OMITTED, UNKNOWN_DTYPE):
+            if kind in (_OMITTED, UNKNOWN_DTYPE) or bound.get(formal.type_str) == kind:
                 continue
             if kind not in SCHEMA_NAME_OF:
                 if not any(allowed.startswith(kind) for allowed in formal.types):

@@ -1,7 +1,6 @@
 """TypeProto to our types, and back."""
 
-from collections.abc import Callable, Container
-from functools import lru_cache
+from collections.abc import Callable, Container, Iterable
 from typing import Final
 
 from onnx import TypeProto
@@ -69,42 +68,72 @@ def size_text(size: Dim, names: Container[str]) -> str:
 
 
 def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+    return bytes((number,)) if number < 0x80 else bytes((number & 0x7F | 0x80,)) + _varint(number >> 7)
+
+
+class Heads(dict[int, bytes]):
+    """For one length-delimited protobuf field: what goes before a payload, by the payload's length."""
+
+    def __init__(self, number: int) -> None:
+        self._tag = _varint(number << 3 | 2)
+        super().__init__({length: self.__missing__(length) for length in range(256)})
+
+    def __missing__(self, length: int) -> bytes:
+        return self._tag + _varint(length)
+
+
+_HEADS: Final = {number: Heads(number) for number in (1, 2)}
+_ELEMENT_TYPES: Final = {dtype: b"\x08" + _varint(code) for dtype, code in CODE_OF.items() if code}
 
 
 def field(number: int, payload: bytes) -> bytes:
     """A length-delimited protobuf field."""
-    return bytes([number << 3 | 2]) + _varint(len(payload)) + payload
+    return _varint(number << 3 | 2) + _varint(len(payload)) + payload
 
 
-@lru_cache(4096)
-def _dimension(size: int | str | None) -> bytes:
-    if isinstance(size, str):
-        return field(1, field(2, size.encode()))
-    return field(1, b"" if size is None or size >= 1 << 63 else b"\x08" + _varint(size))
+class TypeEncoder(dict[Dim | None, bytes]):
+    """Serialises TypeProtos, and remembers each size. `names` are those of the input sizes."""
 
+    def __init__(self, names: Container[str] = ()) -> None:
+        self._names = names
 
-def encode_type(each: Type, names: Container[str] = (), ragged: Container[int] = ()) -> bytes:
-    """A serialised TypeProto; empty where the dtype is unknown, since ONNX cannot say that."""
-    if isinstance(each, Tensor):
-        if not CODE_OF.get(each.dtype):
+    def __missing__(self, size: Dim | None) -> bytes:
+        if size is None or (isinstance(size, int) and size >= 1 << 63):
+            content = b""
+        elif isinstance(size, int):
+            content = b"\x08" + _varint(size)
+        else:
+            text = size_text(size, self._names).encode()
+            content = _HEADS[2][len(text)] + text
+        encoded = self[size] = _HEADS[1][len(content)] + content
+        return encoded
+
+    def tensor(self, dtype: str, shape: Iterable[Dim | None] | None) -> bytes:
+        content = _ELEMENT_TYPES.get(dtype)
+        if content is None:
             return b""
-        content = b"\x08" + _varint(CODE_OF[each.dtype])
-        if each.shape is not None:
-            sizes = [
-                None if axis in ragged else size if isinstance(size, int) else size_text(size, names)
-                for axis, size in enumerate(each.shape)
-            ]
-            content += field(2, b"".join(map(_dimension, sizes)))
-        return field(1, content)
-    if isinstance(each, Sequence):
-        inner = encode_type(each.item or Tensor(each.dtype), names, each.ragged)
-        return inner and field(4, field(1, inner))
-    inner = encode_type(each.content, names)
-    if isinstance(each, Optional):
-        return inner and field(9, field(1, inner))
-    return inner and field(5, b"\x08" + _varint(CODE_OF[each.key]) + field(2, inner))
+        if shape is not None:
+            sizes = b"".join(map(self.__getitem__, shape))
+            content += _HEADS[2][len(sizes)] + sizes
+        return _HEADS[1][len(content)] + content
+
+    def encode(self, each: Type) -> bytes:
+        """Empty where the dtype is unknown, since ONNX cannot say that."""
+        if isinstance(each, Tensor):
+            return self.tensor(each.dtype, each.shape)
+        if isinstance(each, Sequence):
+            inner = self.encode(each.item or Tensor(each.dtype))
+            if each.ragged and each.item:
+                shared = [
+                    None if axis in each.ragged else size for axis, size in enumerate(each.item.sizes())
+                ]
+                inner = self.tensor(each.dtype, shared)
+            return inner and field(4, field(1, inner))
+        inner = self.encode(each.content)
+        if isinstance(each, Optional):
+            return inner and field(9, field(1, inner))
+        return inner and field(5, b"\x08" + _varint(CODE_OF[each.key]) + field(2, inner))
 
 
 def to_type_proto(each: Type, names: Container[str] = ()) -> TypeProto:
-    return TypeProto.FromString(encode_type(each, names))
+    return TypeProto.FromString(TypeEncoder(names).encode(each))

@@ -1,18 +1,15 @@
 """Write what was inferred into a model, as ready-made bytes."""
 
-from collections.abc import Container, Iterable, Mapping
-from typing import Final
+from collections.abc import Container, Mapping
 
-from onnx import AttributeProto, GraphProto, ModelProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from foreshape.engine.inference import Inference
 from foreshape.onnx.reading import OnnxGraph
-from foreshape.onnx.type_protos import encode_type, field
+from foreshape.onnx.type_protos import Heads, TypeEncoder
 from foreshape.types import Type
 
-_VALUE_INFO: Final = 13
-_NAME_HEADS: Final = [field(1, bytes(length))[: -length or None] for length in range(512)]
-_ENTRY_HEADS: Final = [field(_VALUE_INFO, bytes(length))[: -length or None] for length in range(1024)]
+_NAME, _TYPE, _VALUE_INFO = Heads(1), Heads(2), Heads(13)
 
 
 def annotate(model: ModelProto, inference: Inference) -> None:
@@ -26,88 +23,66 @@ def annotate(model: ModelProto, inference: Inference) -> None:
 class _Writer:
     def __init__(self, inference: Inference) -> None:
         self._bodies = inference.bodies
-        self._names: Container[str] = inference.run.names
-        self._encoded: dict[Type, bytes] = {}
+        self._encode = TypeEncoder(inference.run.names).encode
 
     def write(
         self, proto: GraphProto, graph: OnnxGraph, types: Mapping[str, Type], is_main: bool = False
     ) -> None:
-        """Inputs of the main graph are written too: they hold the names and sizes that formulas rest on."""
-        for value in (*proto.input, *proto.output):
-            if value.name in types and not (value.name in graph.sources and is_main and value in proto.input):
+        """Inputs are written too: they hold the names and sizes that formulas rest on."""
+        for value in proto.input:
+            if value.name in graph.inputs:
                 self._retype(value, types[value.name])
+        for value in proto.output:
+            self._retype(value, types[value.name])
         inner = dict(types)
-        for name in (
-            *graph.inputs,
-            *graph.outputs,
-            *graph.initializers,
-            *(() if is_main else graph.captures()),
-        ):
+        for name in (*graph.inputs, *graph.outputs, *graph.initializers):
             inner.pop(name, None)
         if not is_main:
             inner = {
                 name: inner[name] for name in inner if name in graph.producers or name in graph.constants
             }
         self._write_value_info(proto, inner, set(graph.initializers))
-        if self._bodies or any(node.call.bodies for node in graph.nodes):
+        if self._bodies:
             self._write_subgraphs(proto, graph)
 
     def _write_value_info(self, proto: GraphProto, types: dict[str, Type], weights: Container[str]) -> None:
         """An entry that holds more than a type keeps the rest; one for a weight stays as it is."""
-        kept = []
+        entries = []
         for value in proto.value_info:
             if value.name in weights:
-                kept.append(value.SerializeToString())
+                entries.append(value.SerializeToString())
             elif (value.doc_string or value.metadata_props) and value.name in types:
                 self._retype(value, types.pop(value.name))
-                kept.append(value.SerializeToString())
+                entries.append(value.SerializeToString())
         proto.ClearField("value_info")
-        tails = {
-            each: (body := self._encode(each)) and field(2, body) for each in dict.fromkeys(types.values())
-        }
-        entries = [field(_VALUE_INFO, entry) for entry in kept]
-        entries += _entries(map(str.encode, types), map(tails.__getitem__, types.values()))
-        proto.MergeFromString(b"".join(entries))
-
-    def _encode(self, each: Type) -> bytes:
-        if each not in self._encoded:
-            self._encoded[each] = encode_type(each, self._names)
-        return self._encoded[each]
+        data = bytearray(b"".join([_VALUE_INFO[len(entry)] + entry for entry in entries]))
+        tails = {each: (t := self._encode(each)) and _TYPE[len(t)] + t for each in set(types.values())}
+        for name, tail in zip(map(str.encode, types), map(tails.__getitem__, types.values())):
+            if tail:
+                entry = _NAME[len(name)] + name + tail
+                data += _VALUE_INFO[len(entry)]
+                data += entry
+        proto.MergeFromString(data)
 
     def _retype(self, value: ValueInfoProto, each: Type) -> None:
-        encoded = self._encode(each)
-        if not encoded or value.type.HasField("sparse_tensor_type"):
+        """Denotations are the author's, and stay."""
+        encoded, declared = self._encode(each), value.type
+        if not encoded or encoded == declared.SerializeToString() or declared.HasField("sparse_tensor_type"):
             return
-        denotation, old = value.type.denotation, value.type.tensor_type.shape.dim
-        meanings = [dim.denotation for dim in old]
-        value.type.ParseFromString(encoded)
+        denotation = declared.denotation
+        meanings = [dim.denotation for dim in declared.tensor_type.shape.dim]
+        declared.ParseFromString(encoded)
         if denotation:
-            value.type.denotation = denotation
-        if any(meanings) and len(meanings) == len(new := value.type.tensor_type.shape.dim):
-            for dim, meaning in zip(new, meanings):
+            declared.denotation = denotation
+        if any(meanings) and len(meanings) == len(sizes := declared.tensor_type.shape.dim):
+            for dim, meaning in zip(sizes, meanings):
                 dim.denotation = meaning
 
     def _write_subgraphs(self, proto: GraphProto, graph: OnnxGraph) -> None:
         calls = {tuple(node.outputs): node.call for node in graph.nodes if node.call.bodies}
-        for node in proto.node:
-            call = calls.get(tuple(node.output))
+        for node in proto.node if calls else ():
+            call = calls.get(tuple(node.output[:]))
             for attribute in node.attribute if call else ():
                 body = call.attributes.get(attribute.name) if call else None
-                if (
-                    attribute.type == AttributeProto.GRAPH
-                    and isinstance(body, OnnxGraph)
-                    and body in self._bodies
-                ):
+                if isinstance(body, OnnxGraph) and body in self._bodies:
                     self.write(attribute.g, body, self._bodies[body])
-
-
-def _entries(names: Iterable[bytes], tails: Iterable[bytes]) -> list[bytes]:
-    """A serialised `value_info` field for each name whose type can be written."""
-    bodies = [
-        _NAME_HEADS[len(name)] + name + tail if len(name) < 512 else field(1, name) + tail
-        for name, tail in zip(names, tails)
-        if tail
-    ]
-    return [
-        _ENTRY_HEADS[len(body)] + body if len(body) < 1024 else field(_VALUE_INFO, body) for body in bodies
-    ]

@@ -25,7 +25,8 @@ class Tensor:
     """Immutable and interned: equal types are one object."""
 
     __slots__ = (
-        "__weakref__", "device", "dtype", "is_symbolic", "shape", "span", "strides", "unranked_count", "value"
+        "__weakref__", "device", "dtype", "formulas", "is_symbolic", "shape", "span", "strides",
+        "unranked_count", "value",
     )  # fmt: skip
 
     dtype: str
@@ -35,7 +36,8 @@ class Tensor:
     strides: Shape | None  # None for row-major
     device: str | None
     unranked_count: Dim | None  # without a shape: the number of elements
-    is_symbolic: bool  # whether it holds a formula
+    formulas: tuple[Expr, ...]  # those that `map` reaches
+    is_symbolic: bool  # whether it holds a formula, or a float made from one
 
     def __new__(
         cls,
@@ -54,17 +56,29 @@ class Tensor:
         found = _TENSORS.get(identity)
         if found is not None:
             return found
-        kinds = set(map(type, sizes or ()))
-        if not kinds <= _DIM_KINDS or dtype not in DTYPES:
-            return cls(
-                _dtype(dtype), sizes and map(_dim, sizes), elements, span=span, strides=strides, device=device
-            )
-        _check(sizes, elements)
+        formulas, count = [], 1
+        for size in sizes or ():
+            if type(size) is Expr:
+                formulas.append(size)
+            elif type(size) is int and size >= 0:
+                count *= size
+            else:
+                return cls(dtype, _sizes(sizes), elements, span=span, strides=strides, device=device)
+        if dtype not in DTYPES:
+            return cls(_dtype(dtype), sizes, elements, span=span, strides=strides, device=device)
+        if sizes and len(sizes) > MAX_RANK:
+            raise UsageError(f"a tensor of rank {len(sizes)} is past the limit of {MAX_RANK}")
+        if elements is not None and (sizes is None or formulas or len(elements) != count):
+            raise UsageError(f"{len(elements)} elements do not fill the shape {sizes}")
+        has_reals = False
+        for item in (*(elements or ()), *(span or ()), *(strides or ()), unranked_count):
+            if type(item) is Expr:
+                formulas.append(item)
+            elif type(item) is Real:
+                has_reals = True
         new = object.__new__(cls)
         new.dtype, new.shape, new.value, new.span, new.strides, new.device, new.unranked_count = identity
-        new.is_symbolic = Expr in kinds or not _FORMULA_KINDS.isdisjoint(
-            map(type, (*(elements or span or ()), *(strides or ()), unranked_count))
-        )
+        new.formulas, new.is_symbolic = tuple(formulas), has_reals or bool(formulas)
         return _TENSORS.add(identity, new)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,34 +149,25 @@ class Tensor:
         return iter(self.shape or ())
 
     def map(self, convert: Callable[[Dim], Dim]) -> Tensor:
-        """The same type with every formula converted."""
-        if not self.is_symbolic:
+        """The same type with every formula converted, each time that it occurs."""
+        converted = tuple(map(convert, self.formulas))
+        if converted == self.formulas:
             return self
+        take = iter(converted).__next__
 
         def each(items: Any) -> Any:
-            return items and tuple([convert(item) if type(item) is Expr else item for item in items])
+            return items and tuple([take() if type(item) is Expr else item for item in items])
 
-        shape, value, span, strides = each(self.shape), each(self.value), each(self.span), each(self.strides)
-        count = None if self.unranked_count is None else convert(self.unranked_count)
-        if (shape, value, span, strides, count) == (
-            self.shape,
-            self.value,
-            self.span,
-            self.strides,
-            self.unranked_count,
-        ):
-            return self
         return Tensor(
-            self.dtype, shape, value, span=span, strides=strides, device=self.device, unranked_count=count
-        )
+            self.dtype, each(self.shape), each(self.value), span=each(self.span), strides=each(self.strides),
+            device=self.device, unranked_count=each((self.unranked_count,))[0],
+        )  # fmt: skip
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
 
 
 _TENSORS: InternTable[Tensor] = InternTable()
-_DIM_KINDS: Final = frozenset({int, Expr})
-_FORMULA_KINDS: Final = frozenset({Expr, Real})
 
 
 def is_ordinary(number: float) -> bool:
@@ -185,14 +190,11 @@ def _dim(size: Any) -> Dim:
     return size if isinstance(size, Expr) else int(operator.index(size))
 
 
-def _check(shape: Shape | None, value: tuple[Element, ...] | None) -> None:
-    for size in shape or ():
-        if type(size) is int and size < 0:
-            raise ShapeError(f"a size cannot be negative, as in {list(shape or ())}")
-    if shape is not None and len(shape) > MAX_RANK:
-        raise UsageError(f"a tensor of rank {len(shape)} is past the limit of {MAX_RANK}")
-    if value is not None and (shape is None or len(value) != product(shape)):
-        raise UsageError(f"{len(value)} elements do not fill the shape {shape}")
+def _sizes(shape: Iterable[Any]) -> list[Dim]:
+    sizes = list(map(_dim, shape))
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ShapeError(f"a size cannot be negative, as in {sizes}")
+    return sizes
 
 
 def _restore(dtype: str, shape: Any, value: Any, span: Any, strides: Any, device: Any) -> Tensor:
