@@ -13,6 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 
 PUBLISHED = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "Kokoro": "onnx-community/Kokoro-82M-v1.0-ONNX"}
 FORESHAPE = shutil.which("foreshape", path=Path(sys.executable).parent) or "foreshape"
+ONNX_SCRIPT = [
+    sys.executable,
+    "-c",
+    "import sys, onnx; onnx.shape_inference.infer_shapes_path(*sys.argv[1:])",
+]
 
 # A child's peak memory starts from its parent's, so a bare interpreter starts the command.
 _METER = """

@@ -7,38 +7,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from foreshape.api.eager import PreparedOp, infer_op, prepare_op
+    from foreshape.api.fold import Folded, fold
     from foreshape.api.infer import infer
+    from foreshape.api.operators import op
+    from foreshape.api.plugins import load_plugin
     from foreshape.api.result import Result
-    from foreshape.dims import at_least, equal, parse_dim, require, unknown
+    from foreshape.api.testing import check_op
+    from foreshape.api.verify import verify
+    from foreshape.dims import at_least, equal, maximum, minimum, parse_dim, require, unify, unknown
+    from foreshape.engine.back_ends import add_back_end, remove_back_end
+    from foreshape.engine.caching import cache_statistics, clear_caches
     from foreshape.errors import ForeshapeError, ModelError, ShapeError, UsageError
-    from foreshape.registry import op
     from foreshape.types import Tensor, parse_type
 
 _HOMES = {
+    "api.eager": ["PreparedOp", "infer_op", "prepare_op"],
+    "api.fold": ["Folded", "fold"],
     "api.infer": ["infer"],
+    "api.operators": ["op"],
+    "api.plugins": ["load_plugin"],
     "api.result": ["Result"],
-    "dims": ["at_least", "equal", "parse_dim", "require", "unknown"],
+    "api.testing": ["check_op"],
+    "api.verify": ["verify"],
+    "dims": ["at_least", "equal", "maximum", "minimum", "parse_dim", "require", "unify", "unknown"],
+    "engine.back_ends": ["add_back_end", "remove_back_end"],
+    "engine.caching": ["cache_statistics", "clear_caches"],
     "errors": ["ForeshapeError", "ModelError", "ShapeError", "UsageError"],
-    "registry": ["op"],
     "types": ["Tensor", "parse_type"],
 }
 
 __all__ = [
-    "ForeshapeError",
-    "ModelError",
-    "Result",
-    "ShapeError",
-    "Tensor",
-    "UsageError",
-    "at_least",
-    "equal",
-    "infer",
-    "op",
-    "parse_dim",
-    "parse_type",
-    "require",
-    "unknown",
-]
+    "Folded", "ForeshapeError", "ModelError", "PreparedOp", "Result", "ShapeError", "Tensor", "UsageError",
+    "add_back_end", "at_least", "cache_statistics", "check_op", "clear_caches", "equal", "fold", "infer",
+    "infer_op", "load_plugin", "maximum", "minimum", "op", "parse_dim", "parse_type", "prepare_op",
+    "remove_back_end", "require", "unify", "unknown", "verify",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from foreshape.errors import ModelError
 from foreshape.registry import Operator
@@ -34,6 +34,10 @@ class Call:
     @property
     def title(self) -> str:
         return self.name
+
+    def arrange(self, inputs: Sequence[Type | None]) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """The arguments that the rule and the other parts of its record take."""
+        return inputs, self.arguments
 
     def infer(self, inputs: Sequence[Type | None]) -> Any:
         """Run the rule. A dialect adds its own checks, or arranges the arguments its own way."""
@@ -83,8 +87,16 @@ class Node:
         return f'node "{self.label}" ({self.call.title})'
 
 
+class Memory(NamedTuple):
+    """What a dry run saw of memory. A storage goes by the name of the tensor that first held it."""
+
+    storages: Mapping[str, str]  # of each tensor that does not hold its own
+    releases: Mapping[str, int]  # of each storage that was freed: how many nodes had run by then
+
+
 class Graph:
     is_functional = False  # whether it is sure that no node writes into a tensor
+    memory: Memory | None = None
 
     def __init__(
         self, inputs: dict[str, Type], constants: dict[str, Type], nodes: list[Node], outputs: list[str]

@@ -1,6 +1,6 @@
 """One record for each operator, and the one decorator that makes it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from inspect import CO_VARKEYWORDS
 from typing import Any, Final, Literal, TypeAlias, TypeVar
@@ -29,7 +29,17 @@ class Operator:
     optional_outputs: bool = False  # a node may leave out the last outputs
     random: bool = False  # equal inputs need not give equal outputs
     recasts: bool = False  # an output of the same type as the first input has the same elements
+    sized_by_running: bool = False  # a back end may run it though no type bounds the size of its outputs
+    kernel: Callable[..., Any] | None = None  # a numpy function, which is run on known values
+    origin: str = ""  # where it was registered, if not where its rule is
     axes: Callable[..., AxisMap | None] | None = None
+    linear: Sequence[Sequence[int]] | Callable[..., Any] = ()  # groups of inputs that pass partial sums
+    local: Callable[..., Any] | None = None  # the rule on one rank, where arguments hold global sizes
+    flops: Callable[..., Any] | None = None  # where the axis map does not give them
+    aliases: Mapping[int, int] | Callable[..., Any] | None = None  # output -> the input whose memory it uses
+    device: str | Callable[..., Any] | None = None  # where it runs, if not where its inputs are
+    stream: str | Callable[..., Any] | None = None  # if not the compute stream
+    host_inputs: Sequence[int] | None = None  # the inputs that are read on the CPU
     keywords: frozenset[str] | None = field(init=False)  # what the rule accepts; None for anything
 
     def __post_init__(self) -> None:
@@ -42,7 +52,7 @@ class Operator:
     @property
     def place(self) -> str:
         code = getattr(self.rule, "__code__", None)
-        return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self.rule)
+        return self.origin or (f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self.rule))
 
     def needed(self, input_count: int) -> Sequence[int]:
         """The positions of the inputs whose values it needs, among so many."""
@@ -50,6 +60,13 @@ class Operator:
 
 
 _OPERATORS: dict[str, list[Operator]] = {}
+ON_CHANGE: Final[list[Callable[[], None]]] = []  # called whenever the records of an operator change
+
+
+def _store(name: str, records: list[Operator]) -> None:
+    _OPERATORS[name] = records
+    for notify in ON_CHANGE:
+        notify()
 
 
 def register(operator: Operator, *, replacing: bool = False) -> None:
@@ -65,7 +82,7 @@ def register(operator: Operator, *, replacing: bool = False) -> None:
                 f"{operator.name} is registered twice, at {other.place} and at {operator.place}; "
                 "pass replace=True if the second should win"
             )
-    _OPERATORS[operator.name] = [operator, *records]
+    _store(operator.name, [operator, *records])
 
 
 def op(*names: str, replace: bool = False, **parts: Any) -> Callable[[_F], _F]:
@@ -79,10 +96,15 @@ def op(*names: str, replace: bool = False, **parts: Any) -> Callable[[_F], _F]:
     return decorate
 
 
+def withdraw(operator: Operator) -> None:
+    """Undo `register`."""
+    _store(operator.name, [record for record in _OPERATORS[operator.name] if record is not operator])
+
+
 def amend(*names: str, **parts: Any) -> None:
     """Add parts to operators that are already registered, in all their versions."""
     for name in names:
-        _OPERATORS[name] = [replace(record, **parts) for record in _OPERATORS[name]]
+        _store(name, [replace(record, **parts) for record in _OPERATORS[name]])
 
 
 def lookup(name: str, version: int = NEWEST - 1) -> Operator | None:

@@ -95,15 +95,15 @@ def build(case):
 def hold(case):
     """Wherever the model runs, each claim and requirement is true: with symbols, numbers and no ranks."""
     model, fed = build(case)
-    types = {name: each for name, (each, _) in fed.items()}
-    result = fs.infer(model, inputs=types)
+    tensors = {name: each for name, (each, _) in fed.items() if isinstance(each, Tensor)}
+    result = fs.infer(model, inputs=tensors)
     assert not result.inference.unruled
     assert case.data_decides or all(each.is_exact for each in result.outputs), result.outputs
     unranked = [
-        fs.infer(model, inputs={**types, name: Tensor(each.dtype)}) for name, each in types.items()
+        fs.infer(model, inputs={**tensors, name: Tensor(each.dtype)}) for name, each in tensors.items()
     ]  # fmt: skip
     session, ran, refusal = open_session(model), 0, None
-    for sizes in _draw(size_names(types.values()), case.sizes):
+    for sizes in _draw(size_names(tensors.values()), case.sizes):
         try:
             outputs = session.run(None, {name: _data(*each, sizes) for name, each in fed.items()})
         except Exception as error:
@@ -136,6 +136,8 @@ def _draw(names, chosen):
 
 
 def _data(tensor, data, sizes):
+    if not isinstance(tensor, Tensor):
+        return data
     shape = [substitute(size, sizes) for size in tensor.dims]
     dtype = helper.tensor_dtype_to_np_dtype(CODE_OF[tensor.dtype])
     if data is None:

@@ -21,8 +21,8 @@ def weighty_model():
             constant = Constant<value = float {{0}}>()
             total = Sum(x, raw, typed, constant, sparse)
             chosen = If(flag) <
-                then_branch = then () => (float[] a) {{ a = Add(total, inner) }},
-                else_branch = else () => (float[] b) {{ c = Constant<value = float {{0}}>() b = Add(total, c) }}
+                then_branch = yes () => (float[] a) {{ a = Add(total, inner) }},
+                else_branch = no () => (float[] b) {{ c = Constant<value = float {{0}}>() b = Add(total, c) }}
             >
             shifted = local.shift(chosen)
             y = Concat<axis = 0>(shifted, x)

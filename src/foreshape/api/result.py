@@ -1,16 +1,29 @@
-"""What `fs.infer` returns."""
+"""What `fs.infer` returns. Analyses load when they are first asked for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from importlib import import_module
+from typing import TYPE_CHECKING, Final
 
+from foreshape.analyses.lookup import NoSuchTensor
+from foreshape.api.costing import Costing
+from foreshape.api.sharding import Sharding
 from foreshape.dims import Assumption, Requirement, Unknown
 from foreshape.engine.faults import Fault
 from foreshape.engine.inference import Inference
+from foreshape.errors import ForeshapeError
 from foreshape.types import Type
 
+if TYPE_CHECKING:
+    from foreshape.analyses.check import Check
+    from foreshape.analyses.explain import Explanation
 
-class Result(Mapping[str, Type]):
+MAX_SHOWN: Final = 8  # inputs, and outputs, in a repr
+
+
+class Result(Costing, Sharding, Mapping[str, Type]):
     """The type of each tensor, by name, and what the model requires of its inputs."""
 
     def __init__(
@@ -24,7 +37,10 @@ class Result(Mapping[str, Type]):
         self.inference = infer(dims).raise_faults() if strict else infer(dims)
 
     def __getitem__(self, name: str) -> Type:
-        return self.inference.type_with_value(name)
+        return self.inference.type_with_value(self._known(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.inference.types
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.inference.types)
@@ -40,9 +56,12 @@ class Result(Mapping[str, Type]):
     def outputs(self) -> list[Type]:
         return [self[name] for name in self.inference.graph.outputs]
 
-    @property
+    @cached_property
     def requirements(self) -> list[Requirement]:
-        return self.inference.run.requirements
+        """The few conditions on the input sizes without which the model does not run."""
+        from foreshape.analyses.requirements import size_requirements
+
+        return size_requirements(self.inference)
 
     @property
     def assumptions(self) -> list[Assumption]:
@@ -63,3 +82,50 @@ class Result(Mapping[str, Type]):
     def bind(self, dims: Mapping[str, int | str] | None = None, /, **sizes: int | str) -> Result:
         """The result at these input sizes, with their requirements decided."""
         return Result(self._infer, {**self._dims, **(dims or {}), **sizes}, self._strict)
+
+    def check(self, dims: Mapping[str, int | str] | None = None, /, **sizes: int | str) -> Check:
+        """Whether the model runs, with these sizes bound too. Sizes that fail are an answer, not an error."""
+        from foreshape.analyses.check import check
+
+        more = {**(dims or {}), **sizes}
+        bound = Result(self._infer, self._dims | more, strict=False) if more else self
+        return check(bound.inference, bound._rebind)
+
+    def explain(self, name: str) -> Explanation:
+        """Where each size of a tensor came from; and for an unknown, where it was lost."""
+        from foreshape.analyses.explain import explain
+
+        return explain(self.inference, self._known(name), self._unbound)
+
+    def _known(self, name: str) -> str:
+        if name not in self:
+            raise NoSuchTensor(name, self.inference.types)
+        return name
+
+    def _rebind(self, numbers: Mapping[str, int]) -> Inference:
+        """With these numbers in place of those that were bound. Sizes that were bound to formulas stay so."""
+        sizes = self.inference.sizes
+        formulas = {name: size for name, size in self._dims.items() if not isinstance(sizes.get(name), int)}
+        return self._infer({**formulas, **numbers})
+
+    @cached_property
+    def _unbound(self) -> Inference | None:
+        try:
+            return self._rebind({}) if self._dims else None
+        except ForeshapeError:  # code that runs on numbers need not run on symbols
+            return None
+
+    def __repr__(self) -> str:
+        from foreshape.analyses.unknowns import exact_count
+
+        graph, types = self.inference.graph, self.inference.types
+        faults = f", {len(self.faults)} of its nodes cannot run" if self.faults else ""
+        lines = [f"Result: {exact_count(self.inference):,} of {len(graph.producers):,} tensors exact{faults}"]
+        for role, names in (("input", list(graph.inputs)), ("output", graph.outputs)):
+            lines += [f"  {role} {name}: {types[name]}" for name in names[:MAX_SHOWN]]
+            lines += [f"  ... and {len(names) - MAX_SHOWN} more {role}s"] if len(names) > MAX_SHOWN else []
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        # By name, since the report lies above this layer.
+        return str(import_module("foreshape.report.notebook").to_html(self.inference))

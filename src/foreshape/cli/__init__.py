@@ -1,4 +1,4 @@
-"""The `foreshape` command. Each subcommand is the `command` of the module of its name, loaded when it is run."""
+"""The `foreshape` command. A subcommand is the `command` of the module of its name, loaded when run."""
 
 from importlib import import_module
 from typing import Any, Final

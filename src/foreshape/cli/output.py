@@ -3,12 +3,14 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from textwrap import indent
 from typing import Any, Final
 
 import click
 
 GAP: Final = 2  # spaces between columns, and before a row
 MAX_PADDING: Final = 60  # one long cell does not push a whole column aside
+MAX_LISTED: Final = 10
 MAX_RICH_ROWS: Final = 300  # rich takes a millisecond a row
 
 
@@ -49,6 +51,16 @@ def table(
         heading(title)
     draw = _draw_rich if sys.stdout.isatty() and len(cells) <= MAX_RICH_ROWS else _draw_plain
     draw(cells, [printable(name) for name in header], set(right))
+
+
+def listing(items: Sequence[object], *, title: str, limit: int = MAX_LISTED) -> None:
+    """Print the first items under a title, and nothing if there is none."""
+    if items:
+        heading(title)
+    for item in items[:limit]:
+        say(indent(str(item), " " * GAP))
+    if len(items) > limit:
+        say(f"{' ' * GAP}... and {len(items) - limit:,} more, which --json lists")
 
 
 def print_json(data: Any) -> None:

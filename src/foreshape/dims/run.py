@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from foreshape.dims.conditions import Condition, at_least
 from foreshape.dims.expr import UNKNOWN, Dim, Expr, symbol, symbols_of
@@ -125,6 +125,9 @@ class Run:
 
 
 _CURRENT: ContextVar[Run | None] = ContextVar("foreshape_run", default=None)
+
+
+active: Final = _CURRENT.get  # the run in progress, or None
 
 
 def current() -> Run:

@@ -1,10 +1,13 @@
 """Call a rule, and hold what it returns to the contract."""
 
 from collections.abc import Sequence
+from typing import Final
 
 from foreshape.errors import ForeshapeError, Undecided, UsageError
 from foreshape.graph import Call
 from foreshape.types import Tensor, Type
+
+ANY_COUNT: Final = -1  # of outputs, for a call that is no node and leaves that to the rule
 
 
 def apply_rule(call: Call, inputs: Sequence[Type | None]) -> Sequence[Type]:
@@ -21,12 +24,13 @@ def apply_rule(call: Call, inputs: Sequence[Type | None]) -> Sequence[Type]:
         return (result,)
     outputs = result if isinstance(result, tuple | list) else (result,)
     assert call.operator is not None
-    if len(outputs) > call.output_count and call.operator.optional_outputs:
-        outputs = outputs[: call.output_count]
+    count = len(outputs) if call.output_count == ANY_COUNT else call.output_count
+    if len(outputs) > count and call.operator.optional_outputs:
+        outputs = outputs[:count]
     for output in outputs:
         if not isinstance(output, Type):
             raise _broken(call, f"must return Tensors, and returned {output!r}")
-    if len(outputs) != call.output_count:
+    if len(outputs) != count:
         raise _broken(call, f"returned {len(outputs)} outputs for a node that has {call.output_count}")
     return outputs
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Final
 
-from foreshape.dims import current, product
+from foreshape.dims import current, equal, product
 from foreshape.dims.expr import UNKNOWN, VALUE
+from foreshape.engine.back_ends import type_of_result
+from foreshape.engine.evaluating import Evaluator
 from foreshape.graph import Node
-from foreshape.types import INTEGER_RANGES, MAX_CARRIED, Tensor
+from foreshape.rules.values import carried_count
+from foreshape.types import FLOATS, INTEGER_RANGES, MAX_CARRIED, Tensor, Type
 
 if TYPE_CHECKING:
     from foreshape.engine.walk import Walk
@@ -22,22 +25,40 @@ class Demand:
     def __init__(self, walk: Walk) -> None:
         self._walk = walk
         self._tried: set[str] = set()
+        self._evaluator = Evaluator(walk)
 
     def supply(self, node: Node, positions: Sequence[int]) -> bool:
         """Look for the values of these inputs. False if there was none to look for."""
         limit = MAX_CARRIED if node.call.bodies else MAX_NEEDED  # a body is handed weights too
         lacking = [node.inputs[i] for i in positions if self._is_open(node.inputs[i], limit)]
         for name in lacking:
-            self.resolve(name)
+            self.resolve(name, running=not (node.call.bodies and self._walk.types[name].dtype in FLOATS))
         return bool(lacking)
+
+    def measure(self, node: Node, outputs: Sequence[Type], earlier_unknowns: int) -> Sequence[Type]:
+        """Where a rule left sizes unknown and the inputs are known values, run the node and see."""
+        arrays = self._evaluator.outputs_of(node, outputs)
+        if arrays is None:
+            return outputs
+        run = current()
+        measured = [
+            type_of_result(array) if name else said
+            for name, said, array in zip(node.outputs, outputs, arrays)
+        ]
+        for said, real in zip(outputs, measured):
+            for sizes in zip(said.sizes(), real.sizes()):
+                run.facts.learn(equal(*sizes))
+        for name in list(run.unknowns)[earlier_unknowns:]:
+            del run.unknowns[name]
+        return measured
 
     def resolve_if_small(self, name: str) -> None:
         """For an output, whose consumers cannot ask."""
         if self._is_open(name, MAX_CARRIED):
-            self.resolve(name, naming=False)
+            self.resolve(name, naming=False, running=False)
 
-    def resolve(self, name: str, *, naming: bool = True) -> None:
-        """Give the tensor a value, if it can have one. With `naming`, integers that are data get symbols."""
+    def resolve(self, name: str, *, naming: bool = True, running: bool = True) -> None:
+        """Give the tensor a value: by the rules; with `running` by a back end; with `naming` as symbols."""
         stack = [name] if self._is_open(name, MAX_NEEDED) else []
         tried = self._tried if naming else set()
         while stack:
@@ -52,7 +73,7 @@ class Demand:
                 continue
             stack.pop()
             if self._is_open(top, MAX_NEEDED):
-                self._evaluate(top, node, naming)
+                self._evaluate(top, node, naming, running)
 
     def _is_open(self, name: str, limit: int) -> bool:
         """Whether it lacks a value, and is small enough to be given one."""
@@ -67,27 +88,30 @@ class Demand:
         node = None if name in graph.constants else graph.producers.get(name)
         return node if node and node.call.operator and node.call.operator.carries else None
 
-    def _evaluate(self, name: str, carrier: Node | None, naming: bool) -> None:
+    def _evaluate(self, name: str, carrier: Node | None, naming: bool, running: bool) -> None:
         walk = self._walk
         tensor = walk.settler.settle(walk.types[name])
         assert isinstance(tensor, Tensor)
-        found = None
-        if name in walk.graph.constants:
-            array = walk.graph.load(name)
+        found = carrier and walk.recompute(carrier)[carrier.outputs.index(name)]
+        if not _has_value(found) and (running or name in walk.graph.constants):
+            array = self._evaluator.array(name)
             found = None if array is None else Tensor.from_array(array)
-        elif carrier is not None:
-            found = walk.recompute(carrier)[carrier.outputs.index(name)]
-        if isinstance(found, Tensor) and found.value is not None:
+        if _has_value(found):
             walk.types[name] = found
-        elif naming and tensor.dtype in INTEGER_RANGES and self._is_open(name, MAX_CARRIED):
-            walk.types[name] = self._named(name, tensor)
+        elif naming:
+            current().node = walk.graph.producers.get(name)
+            walk.types[name] = named(tensor, f'"{name}"')
 
-    def _named(self, name: str, tensor: Tensor) -> Tensor:
-        run = current()
-        run.node = self._walk.graph.producers.get(name)
-        count = tensor.count
-        if not isinstance(count, int) or not all(isinstance(size, int) for size in tensor.dims):
-            return tensor
-        kind = UNKNOWN if tensor.dtype.startswith("u") else VALUE
-        value = [run.mint(f'it is read from the data of "{name}"', "val", kind=kind) for _ in range(count)]
-        return Tensor(tensor.dtype, tensor.shape, value)
+
+def named(tensor: Tensor, source: str) -> Tensor:
+    """With a symbol for each element, if it holds a few integers."""
+    count = carried_count(tensor.shape)
+    if count is None or tensor.dtype not in INTEGER_RANGES:
+        return tensor
+    run, kind = current(), UNKNOWN if tensor.dtype.startswith("u") else VALUE
+    value = [run.mint(f"it is read from the data of {source}", "val", kind=kind) for _ in range(count)]
+    return Tensor(tensor.dtype, tensor.shape, value)
+
+
+def _has_value(each: object) -> bool:
+    return isinstance(each, Tensor) and each.value is not None

@@ -2,10 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import permutations
+from typing import Final, NamedTuple
 
 from foreshape.errors import ShapeError
 from foreshape.graph import Graph, Node
 from foreshape.types import Tensor, Type
+
+MAX_INPUTS_SHOWN: Final = 8
+MAX_ELEMENTS_SHOWN: Final = 8
+
+
+class _Sighting(NamedTuple):
+    """Where one of the clashing sizes stands in an input: on some axes, or else among its elements."""
+
+    size: object
+    name: str
+    tensor: Tensor
+    axes: list[int]
+
+    @property
+    def place(self) -> str:
+        *others, last = self.axes or [None]
+        if last is None:
+            return "an element"
+        return f"axes {', '.join(map(str, others))} and {last}" if others else f"axis {last}"
 
 
 @dataclass(frozen=True)
@@ -17,37 +38,72 @@ class Fault:
 
     def __str__(self) -> str:
         location = [f"  at {self.node.location}"] if self.node.location else []
-        return "\n".join([f"{self.node}: {self.error}", *self.sources(), *location])
+        return "\n".join([f"{self.node}: {self.error}", *self.sources(), *location, *self.hints()])
 
     def sources(self) -> Iterator[str]:
         """Where each clashing size stands among the inputs; or failing that, what the inputs are."""
-        unmentioned = {name: each for name, each in zip(self.node.inputs, self.inputs) if each is not None}
-        located = 0
-        for size in self.error.sizes:
-            for name, each in unmentioned.items():
-                if isinstance(each, Tensor) and (place := _place_of(size, each, from_end=not located)):
-                    yield f'  {size}: {place} of "{name}", {each}, {self._origin(name)}'
-                    del unmentioned[name]
-                    located += 1
-                    break
-        if located < 2:
-            for name, each in list(unmentioned.items())[:8]:
-                value = f" = {list(each.value)}" if isinstance(each, Tensor) and each.value else ""
-                yield f'  input "{name}", {each}{value}, {self._origin(name)}'
+        sightings = self._sightings()
+        for each in sightings:
+            origin = origin_of(each.name, self.graph)
+            yield f'  {each.size}: {each.place} of "{each.name}", {each.tensor}, {origin}'
+        mentioned = {each.name for each in sightings}
+        others = [(name, each) for name, each in self._named_inputs() if name not in mentioned]
+        for name, given in others[:MAX_INPUTS_SHOWN] if len(sightings) < 2 else ():
+            value = given.value if isinstance(given, Tensor) else None
+            shown = f" = {list(value)}" if value and len(value) <= MAX_ELEMENTS_SHOWN else ""
+            yield f'  input "{name}", {given}{shown}, {origin_of(name, self.graph)}'
 
-    def _origin(self, name: str) -> str:
-        if name in self.graph.inputs:
-            return "an input"
-        if name in self.graph.constants:
-            return "a constant"
-        producer = self.graph.producers.get(name)
-        return (
-            f'from node "{producer.label}" ({producer.call.name})' if producer else "from the enclosing graph"
-        )
+    def hints(self) -> Iterator[str]:
+        """A way out, where the fault leaves no doubt of one."""
+        sightings = self._sightings()
+        if not self._contracts or len(sightings) != 2 or any(len(each.axes) != 1 for each in sightings):
+            return
+        for data, weight in permutations(sightings):
+            if weight.name in self.graph.constants and data.name not in self.graph.constants:
+                if data.name in self.graph.inputs or not isinstance(data.size, int):
+                    continue
+                shape = [data.size if axis in weight.axes else n for axis, n in enumerate(weight.tensor.dims)]
+                yield f'Re-export with a {shape} weight, or project "{data.name}" to {weight.size} features.'
+
+    @property
+    def _contracts(self) -> bool:
+        return self.error.reason.startswith("contracted")
+
+    def _named_inputs(self) -> list[tuple[str, Type]]:
+        return [(name, each) for name, each in zip(self.node.inputs, self.inputs) if each is not None]
+
+    def _sightings(self) -> list[_Sighting]:
+        tensors = [(name, each) for name, each in self._named_inputs() if isinstance(each, Tensor)]
+        seen = [
+            [found for name, tensor in tensors if (found := _sight(size, name, tensor))][:MAX_INPUTS_SHOWN]
+            for size in self.error.sizes
+        ]
+        if len(seen) != 2 or not all(seen):
+            return [places[0] for places in seen if places]
+        pairs = [[first, second] for first in seen[0] for second in seen[1]]
+        pairs.sort(key=lambda pair: pair[0].name == pair[1].name)
+        aligned = [] if self._contracts else [found for pair in pairs if (found := _aligned(*pair))]
+        return (aligned or pairs)[0]
 
 
-def _place_of(size: object, tensor: Tensor, from_end: bool) -> str | None:
+def origin_of(name: str, graph: Graph) -> str:
+    if name in graph.inputs:
+        return "an input"
+    if name in graph.constants:
+        return "an initializer" if name in getattr(graph, "initializers", ()) else "a constant"
+    producer = graph.producers.get(name)
+    return f'from node "{producer.label}" ({producer.call.name})' if producer else "from the enclosing graph"
+
+
+def _sight(size: object, name: str, tensor: Tensor) -> _Sighting | None:
     axes = [axis for axis, each in enumerate(tensor.shape or ()) if each == size]
-    if axes:
-        return f"axis {axes[-1 if from_end else 0]}"
-    return "an element" if size in (tensor.value or tensor.span or ()) else None
+    return _Sighting(size, name, tensor, axes) if axes or size in (tensor.value or tensor.span or ()) else None
+
+
+def _aligned(first: _Sighting, second: _Sighting) -> list[_Sighting]:
+    """Narrowed to the axes that face each other, counting from the end. Empty if none do."""
+    shift = len(second.tensor.shape or ()) - len(first.tensor.shape or ())
+    facing = [axis for axis in first.axes if axis + shift in second.axes]
+    if not facing:
+        return []
+    return [first._replace(axes=facing), second._replace(axes=[axis + shift for axis in facing])]

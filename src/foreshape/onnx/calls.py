@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from foreshape import registry
 from foreshape.engine.body import Body
+from foreshape.engine.entry_points import lookup_installed
 from foreshape.errors import ShapeError
 from foreshape.graph import Call, Graph
 from foreshape.onnx.schemas import find_schema
@@ -39,7 +40,7 @@ class OnnxCall(Call):
     ) -> None:
         """`kinds` are the AttributeProto types of the attributes, where they came from a model."""
         name = qualified(domain, op_type)
-        operator = registry.lookup(name, version)
+        operator = registry.lookup(name, version) or lookup_installed(name, version)
         self.version = version
         self.schema = schema = find_schema(domain, op_type, version)
         self.captures: Sequence[str] = ()
@@ -80,6 +81,11 @@ class OnnxCall(Call):
         if self.schema is None:
             return super().blank_outputs(inputs)
         return self.schema.output_dtypes(inputs, self.output_count)
+
+    def back_ends(self) -> Sequence[Callable[..., Any]]:
+        from foreshape.onnx.back_ends import cpu_kernels, reference_evaluator
+
+        return cpu_kernels, reference_evaluator
 
 
 def _check_signature(operator: Operator, inputs: Sequence[Type | None], arguments: Mapping[str, Any]) -> None:

@@ -23,7 +23,7 @@ def string_normalizer(x: Tensor, *, stopwords: tuple[str, ...] = ()) -> Tensor:
     return Tensor("string", (*rows, words))
 
 
-@op("StringSplit", needs=(0,))
+@op("StringSplit", sized_by_running=True)
 def string_split(x: Tensor, *, maxsplit: int | None = None) -> tuple[Tensor, Tensor]:
     shape, most = x.dims, None if maxsplit is None or maxsplit < 0 else maxsplit + 1
     pieces = 0 if 0 in shape else unknown("it counts the pieces of a string", "pieces", high=most)

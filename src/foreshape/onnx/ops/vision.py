@@ -124,7 +124,7 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Ints = ()) -> Tensor:
     return Tensor(x.dtype, sizes)
 
 
-@op("ImageDecoder", needs=(0,))
+@op("ImageDecoder", sized_by_running=True)
 def image_decoder(stream: Tensor, *, pixel_format: str) -> Tensor:
     if pixel_format not in CHANNELS:
         raise ShapeError(f"pixel_format cannot be {pixel_format!r}")

@@ -1,0 +1,164 @@
+"""For each axis of a tensor, the short chain of nodes that made its size."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from foreshape.analyses.sources import Place, Sources
+from foreshape.analyses.unknowns import Loss, describe_bounds, find_losses
+from foreshape.dims import Dim, Expr, is_exact, substitute, symbols_of
+from foreshape.engine.faults import origin_of
+from foreshape.engine.inference import Inference
+from foreshape.graph import Node
+from foreshape.types import Tensor, Type
+
+MAX_STEPS: Final = 12  # of one chain as it is shown: half from each end
+MAX_NUMBERS: Final = 8  # how many numbers in one chain are traced further
+
+
+class Step(NamedTuple):
+    """Where a size first stands. `node` made it; there is none for an input or a constant."""
+
+    size: Dim
+    place: Place
+    node: Node | None
+    origin: str
+    number: int | None = None  # what the formula comes to at the bound sizes
+
+    def __str__(self) -> str:
+        size = self.size if self.number in (None, self.size) else f"{self.size} = {self.number}"
+        return f"{size}: {self.place}, {self.origin}"
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    tensor: str
+    type: Type
+    origin: str
+    axes: list[list[Step]]  # each from the tensor back to the inputs
+    losses: list[Loss]  # why it is not exact
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        yield f'"{self.tensor}" is {self.type}, {self.origin}'
+        for axis, (size, steps) in enumerate(zip(self.type.sizes(), self.axes)):
+            yield f"axis {axis}: {size}"
+            lines = [f"  {step}" for step in steps]
+            if len(lines) > MAX_STEPS:
+                lines[MAX_STEPS // 2 : -MAX_STEPS // 2] = [f"  ... {len(lines) - MAX_STEPS} more"]
+            yield from lines
+        for loss in self.losses:
+            yield f"Lost at {loss}" if loss.node else f"Not exact, since {loss}"
+
+
+def explain(inference: Inference, name: str, unbound: Inference | None = None) -> Explanation:
+    """`unbound` is the same model before its sizes were bound: formulas say more than numbers do."""
+    each = inference.types[name]
+    axes = []
+    for axis, size in enumerate(each.sizes() if isinstance(each, Tensor) else ()):
+        place = Place(name, axis)
+        if unbound and _agrees(unbound, place, size, inference):
+            steps = _Chain(unbound).trace(place)
+            axes.append([step._replace(number=_number(step.size, inference)) for step in steps])
+        else:
+            axes.append(_Chain(inference).trace(place))
+    losses = [] if each.is_exact else [loss for loss in find_losses(inference) if name in loss.tensors]
+    return Explanation(name, each, origin_of(name, inference.graph), axes, losses)
+
+
+def _agrees(unbound: Inference, place: Place, size: Dim, bound: Inference) -> bool:
+    each = unbound.types.get(place.tensor)
+    formulas = list(each.sizes()) if isinstance(each, Tensor) else []
+    if place.position >= len(formulas) or not is_exact(formulas[place.position]):
+        return False
+    return not isinstance(size, int) or _number(formulas[place.position], bound) == size
+
+
+def _number(size: Dim, bound: Inference) -> int | None:
+    try:
+        number = substitute(size, bound.sizes)
+    except ZeroDivisionError:
+        return None
+    return number if isinstance(number, int) else None
+
+
+class _Chain:
+    """A formula counts as made where it stands first, so one that is taken apart and rebuilt is one step."""
+
+    def __init__(self, inference: Inference) -> None:
+        self._inference, self._graph = inference, inference.graph
+        self._sources = Sources(inference)
+        self._order = {name: i for i, name in enumerate(self._graph.producers)}
+        self._made: dict[Hashable, tuple[Place, list[Place]]] = {}  # where, and from what
+
+    def trace(self, start: Place) -> list[Step]:
+        pending, visited, numbers = [start], set(), 0
+        while pending:
+            place = pending.pop()
+            key = self._key(place)
+            numbers += key == place
+            if place not in visited:
+                visited.add(place)
+                first, sources = self._follow(place, visited)
+                rival = self._made.get(key)
+                if first and (rival is None or self._age(first) < self._age(rival[0])):
+                    self._made[key] = first, sources if numbers <= MAX_NUMBERS or key != place else []
+                    pending += self._made[key][1][::-1]
+        reached = [self._key(start)]
+        for key in reached:
+            reached += [k for k in dict.fromkeys(map(self._key, self._made[key][1])) if k not in reached]
+        places = dict.fromkeys(self._made[key][0] for key in reached)
+        return [self._step(place) for place in sorted(places, key=self._age, reverse=True)]
+
+    def _key(self, place: Place) -> Hashable:
+        """Equal numbers may be so by chance."""
+        size = self._sources.size_at(place)
+        return size if isinstance(size, Expr) else place
+
+    def _age(self, place: Place) -> int:
+        return self._order.get(place.tensor, -1)
+
+    def _follow(self, place: Place, visited: set[Place]) -> tuple[Place | None, list[Place]]:
+        """Back through the nodes that only pass the size on. None if that joins a path already taken."""
+        size = self._sources.size_at(place)
+        while node := self._graph.producers.get(place.tensor):
+            sources = self._sources.of(place, node)
+            if len(sources) != 1 or self._sources.size_at(sources[0]) != size:
+                return self._made_at(place, size, sources)
+            place = sources[0]
+            if place in visited and size in self._made:
+                return None, []
+            visited.add(place)
+        return place, []
+
+    def _made_at(self, place: Place, size: Dim, sources: list[Place]) -> tuple[Place, list[Place]]:
+        if isinstance(size, int):
+            return place, sources
+        if size.atom and not size.atom.args:
+            return next(self._declaring(size), place), []
+        sizes = map(self._sources.size_at, sources)
+        sources = [each for each, source in zip(sources, sizes) if not isinstance(source, int)]
+        # What came by a way that carries no formula, such as a float or a subgraph, is traced to its input.
+        missing = size.symbols.difference(*[symbols_of(self._sources.size_at(each)) for each in sources])
+        declared = (next(self._declaring(each.expr), None) for each in sorted(missing, key=str))
+        return place, [*sources, *filter(None, declared)]
+
+    def _declaring(self, size: Expr) -> Iterator[Place]:
+        for name in self._graph.inputs:
+            each = self._inference.types[name]
+            axes = enumerate(each.sizes() if isinstance(each, Tensor) else ())
+            yield from (Place(name, axis) for axis, declared in axes if declared == size)
+
+    def _step(self, place: Place) -> Step:
+        size, origin = self._sources.size_at(place), origin_of(place.tensor, self._graph)
+        if isinstance(size, Expr) and size.atom and size.atom.name in self._inference.run.unknowns:
+            bounds = describe_bounds(size, self._inference)
+            origin += "" if bounds == str(size) else f", where {bounds}"
+        elif place.tensor in self._graph.inputs and not place.is_element:
+            declared = list(self._inference.types[place.tensor].sizes())[place.position]
+            origin += "" if declared == size else f", whose {declared} must equal it"
+        return Step(size, place, self._graph.producers.get(place.tensor), origin)

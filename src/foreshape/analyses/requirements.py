@@ -1,0 +1,196 @@
+"""Reduce all that the operators required to the few conditions that matter.
+
+Each step keeps the set as a whole equivalent: a condition is dropped or shortened only by those that stay.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Final
+
+from foreshape.analyses.entailment import entails, entails_by_remainders, facts_of, options_of
+from foreshape.analyses.solving import regularity, solve
+from foreshape.dims import (
+    AnyOf,
+    Comparison,
+    Condition,
+    Dim,
+    Expr,
+    Requirement,
+    Truth,
+    any_of,
+    equal,
+    negate,
+)
+from foreshape.dims.conditions import NONNEGATIVE, ZERO, compare, standardise
+from foreshape.dims.expr import BROADCAST, SIZE, Atom, split_on
+from foreshape.dims.forms import cases_of, map_atoms, rebuild
+from foreshape.engine.inference import Inference
+
+MAX_PREMISES: Final = 24  # how many other conditions one is held against
+MAX_CLAUSES: Final = 16  # how many conditions one with broadcasts may be opened into
+
+
+def size_requirements(inference: Inference) -> list[Requirement]:
+    """What the model requires of its input sizes, reduced."""
+    return reduce_requirements([each for each in inference.run.requirements if _is_on_sizes(each)])
+
+
+def data_requirements(inference: Inference) -> list[Requirement]:
+    """What it requires of unknowns. No input size decides these."""
+    return _tightest(each for each in inference.run.requirements if not _is_on_sizes(each))
+
+
+def _is_on_sizes(requirement: Requirement) -> bool:
+    return all(each.kind == SIZE for each in requirement.condition.symbols)
+
+
+def reduce_requirements(requirements: Sequence[Requirement]) -> list[Requirement]:
+    """Fewer and plainer conditions that the same sizes meet, each with the node that first forces it."""
+    opened = [replace(each, condition=clause) for each in _tightest(requirements) for clause in _clauses(each.condition)]
+    reduced = _prune(_solve_each_size(_prune(_tightest(opened))))
+    return sorted(reduced, key=lambda each: sorted(symbol.name for symbol in each.condition.symbols))
+
+
+def _tightest(requirements: Iterable[Requirement]) -> list[Requirement]:
+    """Without repeats, and with only the tightest of the bounds on one side of one formula."""
+    kept: dict[object, Requirement] = {}
+    for each in requirements:
+        condition = each.condition
+        if not (isinstance(condition, Comparison) and condition.relation == NONNEGATIVE):
+            kept.setdefault(condition, each)
+            continue
+        side = standardise(condition.expr)
+        rival = kept.setdefault(side, each).condition
+        if isinstance(rival, Comparison) and condition.expr.constant < rival.expr.constant:
+            kept[side] = each
+    return list(kept.values())
+
+
+def _clauses(condition: Condition) -> list[Condition]:
+    """The same with no broadcast in it, and with `a*x == a*y` as `x == y or a == 0`."""
+    done: list[Condition] = []
+    pending = [any_of(*[part for option in options_of(condition) for part in _factors(option)])]
+    while pending:
+        clause = pending.pop()
+        if clause is False or len(done) + len(pending) >= MAX_CLAUSES:
+            return [condition]
+        if clause is not True:
+            target = _broadcast_in(clause)
+            if target is None:
+                done.append(clause)
+            for guard, value in cases_of(target)[::-1] if target else ():
+                swapped = [compare(each.relation, _swap(each.expr, target, value)) for each in options_of(clause)]
+                pending.append(any_of(*swapped, negate(guard)))
+    return done
+
+
+def _factors(truth: Truth) -> list[Truth]:
+    if isinstance(truth, Comparison) and truth.relation == ZERO:
+        for atom in next(iter(truth.expr.terms)):
+            cofactor, rest = split_on(truth.expr, atom)
+            if rest == 0 and isinstance(cofactor, Expr):
+                return [*_factors(equal(cofactor, 0)), equal(atom.expr, 0)]
+    return [truth]
+
+
+def _atoms(size: Dim) -> Iterator[Atom]:
+    for monomial in () if isinstance(size, int) else size.terms:
+        for atom in monomial:
+            for arg in atom.args:
+                yield from _atoms(arg)
+            yield atom
+
+
+def _broadcast_in(condition: Condition) -> Atom | None:
+    atoms = (atom for option in options_of(condition) for atom in _atoms(option.expr))
+    return next((atom for atom in atoms if atom.kind == BROADCAST), None)
+
+
+def _swap(size: Dim, target: Atom | None, value: Dim) -> Dim:
+    def convert(atom: Atom) -> Dim:
+        if atom is target:
+            return value
+        return rebuild(atom, lambda arg: _swap(arg, target, value)) if atom.args else atom.expr
+
+    return size if isinstance(size, int) else map_atoms(size, convert)
+
+
+def _prune(requirements: list[Requirement]) -> list[Requirement]:
+    """Drop or shorten each by the others. The clumsiest go first, so that of two alike the plainer stays."""
+    kept = dict(enumerate(requirements))
+    users: dict[Atom, list[int]] = defaultdict(list)
+    by_bulk = sorted(kept, key=lambda i: _bulk(kept[i].condition))
+    for i in by_bulk:
+        # What is known of a broadcast takes for granted that its operands fit, so it proves nothing here.
+        for symbol in () if _broadcast_in(kept[i].condition) else kept[i].condition.symbols:
+            users[symbol].append(i)
+    for shorten in (True, False):
+        for i in [i for i in reversed(by_bulk) if i in kept]:
+            condition = kept[i].condition
+            premises = _neighbours(i, kept, users)
+            if entails(premises, condition) or (shorten and entails_by_remainders(premises, condition)):
+                del kept[i]
+            elif shorten:
+                kept[i] = replace(kept[i], condition=_shortened(condition, premises))
+    return list(kept.values())
+
+
+def _bulk(condition: Condition) -> int:
+    return sum(len(option.expr.key) for option in options_of(condition))
+
+
+def _neighbours(own: int, kept: dict[int, Requirement], users: dict[Atom, list[int]]) -> list[Condition]:
+    """The other conditions that are linked to this one through their sizes, nearest first."""
+    found: dict[int, Condition] = {}
+    symbols = sorted(kept[own].condition.symbols, key=str)
+    for symbol in symbols:
+        for i in users[symbol]:
+            if len(found) >= MAX_PREMISES:
+                return list(found.values())
+            if i != own and i in kept and i not in found:
+                found[i] = kept[i].condition
+                symbols += sorted(found[i].symbols.difference(symbols), key=str)
+    return list(found.values())
+
+
+def _shortened(condition: Condition, premises: list[Condition]) -> Condition:
+    """Less the options that add nothing, and restated by the premises where that is much shorter."""
+    options = list(options_of(condition))
+    for option in options[::-1]:
+        others = [other for other in options if other != option]
+        if others and entails([*premises, option], any_of(*others)):
+            options = others
+    facts = facts_of([each for each in premises if len(each.symbols) == 1])
+    for i, option in enumerate(options):
+        restated = facts.simplifier.restate(option) if facts else option
+        if isinstance(restated, Comparison) and len(restated.expr.key) < len(option.expr.key):
+            options[i] = restated
+    options.sort(key=lambda option: -len(option.symbols))
+    return AnyOf(tuple(options)) if len(options) > 1 else options[0]
+
+
+def _solve_each_size(requirements: list[Requirement]) -> list[Requirement]:
+    """Merge the conditions that are on one size alone."""
+    groups: dict[Atom | None, list[Requirement]] = defaultdict(list)
+    for each in requirements:
+        first, *others = each.condition.symbols
+        groups[None if others or not regularity(each.condition) else first].append(each)
+    return [each for size, group in groups.items() for each in (_solved(size.expr, group) if size else group)]
+
+
+def _solved(size: Expr, group: list[Requirement]) -> list[Requirement]:
+    bounds = [each for each in group if _is_bound(each.condition)]
+    others = [each for each in group if not _is_bound(each.condition)]
+    facts = facts_of([each.condition for each in bounds])
+    if not others or facts is None:
+        return group
+    low = int(facts.bounds(size)[0])
+    solved = solve(size, [each.condition for each in others], low)
+    if solved is None:
+        return group
+    return bounds + [replace(others[index], condition=condition) for condition, index in solved]
+
+
+def _is_bound(condition: Condition) -> bool:
+    return isinstance(condition, Comparison) and condition.relation == NONNEGATIVE and condition.expr.is_plain

@@ -1,0 +1,163 @@
+"""Solve conditions on one size, and spell the solutions as a person would: `h >= 32` and `h % 32 == 0`.
+
+Sums, divisions by numbers and choices among them end up repeating, so a finite table holds every solution.
+"""
+
+from collections.abc import Iterable, Sequence
+from math import gcd, lcm
+from typing import Final, NamedTuple
+
+from foreshape.dims import AnyOf, Condition, Dim, Expr, Truth, any_of, at_least, equal, substitute, substitute_in, unequal
+from foreshape.dims.expr import QUOTIENT, Atom
+from foreshape.dims.forms import cases_of
+from foreshape.dims.periodic import LONGEST_PERIOD
+
+MAX_TABLE: Final = 4 * LONGEST_PERIOD
+MAX_OPTIONS: Final = 4  # more ranges than this read no better than the conditions that they came from
+
+
+class Regularity(NamedTuple):
+    """From `start` on, a step of `period` leaves a condition as it was, or adds a fixed amount to a size."""
+
+    start: int = 0
+    period: int = 1
+
+
+def regularity(condition: bool | Condition) -> Regularity | None:
+    """Of a condition on one size. None where it is not known to repeat."""
+    if isinstance(condition, bool):
+        return Regularity()
+    if isinstance(condition, AnyOf):
+        return _jointly(map(regularity, condition.options))
+    found = _of_size(condition.expr)
+    if found is None:
+        return None
+    (only,) = condition.symbols
+    start, period = found
+    for first in range(start, start + period):
+        here, ahead = (substitute(condition.expr, {only.name: n}) for n in (first, first + period))
+        assert isinstance(here, int) and isinstance(ahead, int)
+        slope = ahead - here
+        if slope and here * slope <= 0:  # it has yet to pass 0
+            start = max(start, first + abs(here) // abs(slope) * period + 1)
+    return Regularity(start, period)
+
+
+def _of_size(size: Dim) -> Regularity | None:
+    if isinstance(size, int):
+        return Regularity()
+    return _jointly(_of_atom(monomial[0]) if len(monomial) == 1 else None for monomial in size.terms)
+
+
+def _of_atom(atom: Atom) -> Regularity | None:
+    if not atom.args:
+        return Regularity()
+    if atom.kind == QUOTIENT and isinstance(divisor := atom.args[1], int):
+        inner = _of_size(atom.args[0])
+        return inner and Regularity(inner.start, inner.period * divisor)
+    parts = [part for guard, value in cases_of(atom) for part in (regularity(guard), _of_size(value))]
+    return _jointly(parts) if parts else None
+
+
+def _jointly(parts: Iterable[Regularity | None]) -> Regularity | None:
+    start, period = Regularity()
+    for part in parts:
+        if part is None or lcm(period, part.period) > LONGEST_PERIOD:
+            return None
+        start, period = max(start, part.start), lcm(period, part.period)
+    return Regularity(start, period)
+
+
+def solve(size: Expr, conditions: Sequence[Condition], low: int = 0) -> list[tuple[Condition, int]] | None:
+    """Conditions that say the same from `low` up, each with the index of the given one that first forces it.
+
+    None where there is no solution, or no short way to put it.
+    """
+    found = _jointly(map(regularity, conditions))
+    if found is None or found.start - low + found.period > MAX_TABLE:
+        return None
+    start = max(found.start, low)
+    table = range(low, start + found.period)
+    stages = [list(table)]
+    for condition in conditions:
+        stages.append([n for n in stages[-1] if _holds(condition, size, n)])
+    spelled = _spell(size, stages[-1], start, found.period) if stages[-1] else None
+    if spelled is None:
+        return None
+    solved = []
+    for condition in spelled:
+        forcing = (i for i, left in enumerate(stages[1:]) if all(_holds(condition, size, n) for n in left))
+        if not isinstance(condition, bool):
+            solved.append((condition, next(forcing)))
+    return solved
+
+
+def _holds(condition: bool | Condition, size: Expr, value: int) -> bool:
+    return substitute_in(condition, {str(size): value}) is True
+
+
+def _spell(size: Expr, solutions: list[int], start: int, period: int) -> list[bool | Condition] | None:
+    """`solutions` are all those below `start + period`; those from `start` on repeat without end."""
+    first, last = solutions[0], solutions[-1]
+    repeating = {n % period for n in solutions if n >= start}
+    end = start + period if repeating else last + 1
+    stride = gcd(period if repeating else 0, *[n - first for n in solutions])
+    if not repeating and len(solutions) <= 2:
+        return [any_of(*[equal(size, n) for n in reversed(solutions)])]
+    pattern = repeating or {n % period for n in solutions}
+    # Besides the pattern there may be a few small solutions, and a few small sizes that only fit it.
+    known = set(solutions)
+    extra = [n for n in solutions if n % period not in pattern]
+    holes = [n for n in range(first, end, stride) if n % period in pattern and n not in known]
+    cycles = _cycles(size, pattern, period, stride)
+    exceptions = [each for run in _runs(extra, stride) for each in _within(size, *run, first, stride)]
+    gaps = [
+        unequal(size, low) if low == high else any_of(at_least(low - 1, size), at_least(size, high + 1))
+        for low, high in _runs(holes, stride)
+    ]
+    if len(cycles) + len(exceptions) + len(gaps) > MAX_OPTIONS:
+        return None
+    return [
+        at_least(size, first),
+        True if repeating else at_least(last, size),
+        equal(size % stride, first % stride),
+        any_of(*cycles, *exceptions),
+        *gaps,
+    ]
+
+
+def _cycles(size: Expr, pattern: set[int], period: int, stride: int) -> list[Truth]:
+    """One comparison for each unbroken run of remainders, over the shortest period that they have."""
+    period = next(
+        step
+        for step in range(1, period + 1)
+        if not period % step and {(n + step) % period for n in pattern} == pattern
+    )
+    pattern = {n % period for n in pattern}
+    cycles = []
+    for first in sorted(n for n in pattern if (n - stride) % period not in pattern):
+        length = next(k for k in range(0, period + stride, stride) if (first + k + stride) % period not in pattern)
+        if not length:
+            cycles.append(equal(size % period, first))
+        elif first + length + stride >= period and first + length < period:
+            cycles.append(at_least(size % period, first))
+        else:
+            cycles.append(at_least(length, (size + (period - first) % period) % period))
+    return cycles or [True]
+
+
+def _runs(numbers: list[int], stride: int) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for n in numbers:
+        if runs and runs[-1][1] + stride == n:
+            runs[-1] = runs[-1][0], n
+        else:
+            runs.append((n, n))
+    return runs
+
+
+def _within(size: Expr, low: int, high: int, least: int, stride: int) -> list[Truth]:
+    """Options that allow the sizes from `low` to `high`, where none is below `least`."""
+    if low == least < high:
+        return [at_least(high, size)]
+    return [equal(size, n) for n in range(low, high + 1, stride)]

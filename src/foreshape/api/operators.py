@@ -1,0 +1,75 @@
+"""`fs.op`: teach foreshape an operator, by a rule, a signature or a numpy function."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any, Final, TypeVar
+
+import foreshape.onnx.ops  # noqa: F401  (first, so that a clash with a built-in rule is found at once)
+from foreshape import registry
+from foreshape.errors import Undecided, UsageError
+from foreshape.registry import Operator, Rule
+from foreshape.rules.signatures import Signature
+
+_F = TypeVar("_F", bound=Rule)
+_PARTS: Final = [each.name for each in fields(Operator) if each.init and each.name not in ("name", "rule")]
+
+
+def op(
+    name: str,
+    signature: str | None = None,
+    *,
+    dtype: str | Sequence[str] = (),
+    whole: str = "",
+    replace: bool = False,
+    **parts: Any,
+) -> Callable[[_F], _F]:
+    """Register an operator, named as "acme::Patchify". `parts` are the fields of its record, such as `needs`.
+
+    It decorates a rule. Given a `signature` or a `kernel`, it is complete without one. With a signature,
+    `dtype` is that of the outputs, if not the first input's, and `whole` lists labels that cannot be sharded.
+    """
+    _check(name, parts)
+    caller = inspect.stack(0)[1]
+    stand_in: Rule | None = None
+    if signature is not None:
+        if not isinstance(signature, str):
+            raise UsageError(f"a signature is text such as 'b n d, d e -> b n e', not {signature!r}")
+        parsed = Signature(signature, dtype if isinstance(dtype, list | tuple) else [dtype], whole.split())  # type: ignore[list-item]
+        stand_in, parts = parsed.rule, {"axes": parsed.axes, **parts}
+    elif dtype or whole:
+        raise UsageError(f"dtype and whole go with a signature, and {name} is given none")
+    if parts.get("kernel"):
+        stand_in, parts = stand_in or _unknown, {"sized_by_running": True, **parts}
+    provisional = None
+    if stand_in is not None:
+        provisional = Operator(name, stand_in, **{"origin": f"{caller.filename}:{caller.lineno}", **parts})
+        registry.register(provisional, replacing=replace)
+
+    def decorate(rule: _F) -> _F:
+        if provisional is not None:
+            registry.withdraw(provisional)
+        return registry.op(name, replace=replace, **parts)(rule)
+
+    return decorate
+
+
+def _unknown(*_: Any, **__: Any) -> None:
+    raise Undecided("only running it tells")
+
+
+def _check(name: object, parts: dict[str, Any]) -> None:
+    if not isinstance(name, str) or not name.rpartition("::")[2]:
+        raise UsageError(f'give the name of the operator, as in @fs.op("acme::Patchify"); not {name!r}')
+    for part in parts.keys() - _PARTS:
+        raise UsageError(f"an operator has no part {part!r}; it has {', '.join(_PARTS)}")
+    needs = parts.get("needs", ())
+    if needs != "all" and not (
+        isinstance(needs, tuple | list) and all(type(each) is int and each >= 0 for each in needs)
+    ):
+        raise UsageError(f'needs is "all", or positions of inputs such as (1, 2); not {needs!r}')
+    for part in ("since", "until"):
+        if type(parts.get(part, 1)) is not int:
+            raise UsageError(f"{part} is the number of a version, not {parts[part]!r}")
+    if parts.get("kernel") is not None and not callable(parts["kernel"]):
+        raise UsageError(f"the kernel for {name} must be a function, not {parts['kernel']!r}")

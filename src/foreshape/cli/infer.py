@@ -1,0 +1,149 @@
+"""`foreshape infer`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
+
+import click
+
+from foreshape.cli import records
+from foreshape.cli.options import Request, model_options
+from foreshape.cli.output import counted, heading, listing, print_json, say, table
+from foreshape.errors import ModelError, UsageError
+
+if TYPE_CHECKING:
+    from foreshape.analyses.unknowns import Loss
+    from foreshape.api.result import Result
+
+MAX_ELEMENTS: Final = 8  # of a value that is shown
+
+
+@click.command("infer")
+@model_options
+@click.option("-t", "--tensors", "globs", multiple=True, metavar="GLOB", help='List tensors: "*/attention/*".')
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the model, fully annotated.")
+@click.option("--keep-output-names", is_flag=True, help="With -o, keep the names that output sizes have.")
+def command(request: Request, globs: Sequence[str], output: Path | None, keep_output_names: bool) -> None:
+    """Work out the dtype and shape of every tensor of MODEL.
+
+    MODEL is an ONNX file, or package.module:factory for a PyTorch module.
+    """
+    from foreshape.analyses.lookup import matching
+
+    if output and not Path(request.model).is_file() and ":" in request.model:
+        raise UsageError("-o writes an ONNX model, so MODEL must be an ONNX file")
+    result = request.infer(strict=False)
+    if result.faults:
+        others = f"the {counted(len(result.faults), 'fault')}" if len(result.faults) > 1 else ""
+        more = " and ".join(filter(None, [others, "the nearest sizes that work" if request.dims else ""]))
+        raise ModelError(f"{result.faults[0]}" + (f"\n`foreshape check` shows {more}." if more else ""))
+    names = matching(globs, result)
+    if output:
+        from foreshape.onnx.saving import save_annotated
+
+        save_annotated(request.model, result.inference, output, keep_output_names)
+    if request.as_json:
+        print_json(_record(request, result, names if globs else result.inference.graph.producers))
+        return
+    _show(request, result, names)
+    if output:
+        say(f"Wrote {output}.")
+
+
+def _show(request: Request, result: Result, names: list[str]) -> None:
+    from foreshape.analyses.unknowns import exact_count, find_losses, resting_on, unruled_operators
+
+    inference = result.inference
+    graph = inference.graph
+    defaults = set(getattr(graph, "defaults", ()))
+    table(((name, result[name]) for name in graph.inputs if name not in defaults), title="Inputs")
+    table(((name, _with_value(result, name)) for name in graph.outputs), title="Outputs")
+    table(((name, _with_value(result, name), _maker(result, name)) for name in names), title="Tensors")
+    exact, total = exact_count(inference), len(graph.producers)
+    say(f"{exact:,} of {counted(total, 'tensor')} exact.", fg="green" if exact == total else "yellow")
+    if exact < total:
+        _show_losses(result, [loss for loss in find_losses(inference) if not _is_unruled(loss)])
+    rows = [
+        (name, counted(len(nodes), "node"), f"under {counted(len(resting_on(nodes, graph)), 'tensor')}")
+        for name, nodes in unruled_operators(inference).items()
+    ]
+    table(rows, title="Operators with no rule (add one with --plugin)")
+    listing(result.assumptions, title="Assumptions")
+    listing(result.guards, title="Guards: the code takes another path at other sizes")
+    if (frozen := _exact_if_frozen(request, result)) is not None:
+        subject = "is an input too" if len(defaults) == 1 else "are inputs too"
+        say(f"{counted(len(defaults), 'initializer')} {subject}. With --freeze, {frozen:,} of {total:,} are exact.")
+
+
+def _with_value(result: Result, name: str) -> str:
+    value = getattr(result[name], "value", None)
+    if not value or len(value) > MAX_ELEMENTS or "int" not in str(getattr(result[name], "dtype", "")):
+        return str(result[name])
+    return f"{result[name]} = {list(value) if any(True for _ in result[name].sizes()) else value[0]}"
+
+
+def _maker(result: Result, name: str) -> str:
+    node = result.inference.graph.producers.get(name)
+    return node.call.name if node else "input" if name in result.inference.graph.inputs else "constant"
+
+
+def _is_unruled(loss: Loss) -> bool:
+    return loss.node is not None and loss.node.call.operator is None
+
+
+def _show_losses(result: Result, losses: Iterable[Loss]) -> None:
+    """Losses that differ only in their node, as in repeated layers, share an entry."""
+    from foreshape.analyses.unknowns import describe_bounds
+
+    alike: dict[object, list[Loss]] = defaultdict(list)
+    for loss in losses:
+        alike[loss.node and loss.node.call.name, loss.cause.partition('"')[0]].append(loss)
+    if alike:
+        heading("Unknowns")
+    for first, *others in alike.values():
+        sizes = [describe_bounds(size, result.inference) for size in first.sizes[:3]]
+        sizes += ["..."] if len(first.sizes) > 3 else []
+        tensors = counted(len({name for loss in (first, *others) for name in loss.tensors}), "tensor")
+        more = f", and {len(others)} more like it" if others else ""
+        say(f"  {', '.join(sizes) or 'a rank or a dtype'}{more}: in {tensors}")
+        say(f"    {first}")
+
+
+def _exact_if_frozen(request: Request, result: Result) -> int | None:
+    """How many tensors --freeze makes exact, where that is more."""
+    from foreshape.analyses.unknowns import exact_count
+
+    inference = result.inference
+    exact = exact_count(inference)
+    if not getattr(inference.graph, "defaults", ()) or exact == len(inference.graph.producers):
+        return None
+    try:
+        frozen = exact_count(request._replace(freeze=True).infer().inference)
+    except (ModelError, UsageError):  # the defaults do not run, or the user has given one a type
+        return None
+    return frozen if frozen > exact else None
+
+
+def _record(request: Request, result: Result, names: Iterable[str]) -> dict[str, Any]:
+    from foreshape.analyses.unknowns import exact_count, find_losses, resting_on, unruled_operators
+
+    inference = result.inference
+    graph = inference.graph
+    return {
+        "inputs": {name: records.of_type(result[name]) for name in graph.inputs},
+        "outputs": {name: records.of_type(result[name]) for name in graph.outputs},
+        "tensors": {name: records.of_type(result[name]) for name in names},
+        "exact": exact_count(inference),
+        "total": len(graph.producers),
+        "exact_if_frozen": _exact_if_frozen(request, result),
+        "unknowns": [records.of_loss(loss) for loss in find_losses(inference)],
+        "no_rule": {
+            name: {"nodes": [node.label for node in nodes], "tensors": resting_on(nodes, graph)}
+            for name, nodes in unruled_operators(inference).items()
+        },
+        "assumptions": [records.of_assumption(each) for each in result.assumptions],
+        "guards": [records.of_requirement(each) for each in result.guards],
+    }

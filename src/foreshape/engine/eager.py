@@ -1,0 +1,191 @@
+"""Answer one call of an operator: the rule and the checks that a graph gets, behind a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any, Final, NamedTuple
+
+from foreshape.dims import Assumption, Expr, Requirement, Run, substitute, symbol
+from foreshape.dims.run import active
+from foreshape.engine.back_ends import is_of_type, python_fallback, to_array, type_of_result
+from foreshape.engine.caching import Cache
+from foreshape.engine.calling import apply_rule
+from foreshape.engine.demand import MAX_NEEDED, named
+from foreshape.engine.settling import Settler
+from foreshape.errors import ShapeError, UsageError
+from foreshape.graph import Call, Node
+from foreshape.types import ANYTHING, Tensor, Type, parse_type
+
+_SERIALS: Final = count()
+_IDLE_RUNS: Final[list[Run]] = []  # runs that have learned nothing: making one costs as much as a rule
+
+
+class _Open(NamedTuple):
+    """An answer that holds formulas. The outputs are right wherever the requirements are met."""
+
+    outputs: Sequence[Type]
+    requirements: tuple[Requirement, ...]
+    assumptions: tuple[Assumption, ...]
+    unknowns: tuple[Expr, ...]
+
+    def renewed(self) -> Sequence[Type]:
+        """Two calls have different data, so each gets unknowns of its own."""
+        if not self.unknowns:
+            return self.outputs
+        serial = next(_SERIALS)
+        atoms = [each.atom for each in self.unknowns if each.atom]
+        fresh = {each.name: symbol(f"{each.name}_{serial}", each.kind) for each in atoms}
+        return [each.map(lambda size: substitute(size, fresh)) for each in self.outputs]
+
+
+class PreparedOp:
+    """An operator with its attributes fixed. Call it on types, their text, or numpy arrays."""
+
+    __slots__ = ("_call", "_kernel", "_needs")
+
+    def __init__(self, call: Call) -> None:
+        assert call.operator is not None
+        self._call = call
+        self._needs = call.operator.needs
+        self._kernel = None if call.operator.random else call.operator.kernel
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The type of the output, or a tuple of them where there are several."""
+        return self.on(inputs)
+
+    def on(self, inputs: tuple[Any, ...]) -> Any:
+        if self._kernel or active():
+            return _unpacked(self._with_kernel(inputs))
+        for each in inputs:
+            if type(each) is not Tensor or each.value is not None or each.span is not None:
+                inputs = self._types(inputs)
+                break
+        answer = _lookup(self._call, *inputs)
+        return _unpacked(answer.renewed()) if type(answer) is _Open else answer
+
+    def by_rule(self, *inputs: Any) -> Sequence[Type]:
+        """What the rule alone says of each output. Inside another rule, its checks join that rule's run."""
+        types = self._types(inputs)
+        if run := active():
+            return _apply(self._call, _introduced(self._call, types, run))
+        answer = _lookup(self._call, *types)
+        return answer.renewed() if type(answer) is _Open else answer if type(answer) is tuple else (answer,)
+
+    def requirements(self, *inputs: Any) -> tuple[Requirement, ...]:
+        """The checks that these inputs leave undecided."""
+        answer = _lookup(self._call, *self._types(inputs))
+        return answer.requirements if type(answer) is _Open else ()
+
+    def assumptions(self, *inputs: Any) -> tuple[Assumption, ...]:
+        answer = _lookup(self._call, *self._types(inputs))
+        return answer.assumptions if type(answer) is _Open else ()
+
+    def __repr__(self) -> str:
+        return f"<prepared {self._call.title}>"
+
+    def _types(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """With the needed values, and no others."""
+        needs, types = self._needs, []
+        for position, each in enumerate(inputs):
+            is_needed = needs == "all" or position in needs
+            if type(each) is not Tensor:
+                each = _type_of(each, is_needed)
+            elif not is_needed and (each.value is not None or each.span is not None):
+                each = Tensor(each.dtype, each.shape, strides=each.strides, device=each.device)
+            types.append(each)
+        return tuple(types)
+
+    def _with_kernel(self, inputs: tuple[Any, ...]) -> Sequence[Type]:
+        """What a kernel gives rests on every value, so it is never cached."""
+        outputs = self.by_rule(*inputs)
+        if self._kernel is None or not all(map(_is_known, inputs)):
+            return outputs
+        arrays = [to_array(each) if type(each) is Tensor else each for each in inputs]
+        return _run_kernel(self._call, arrays, outputs)
+
+
+def _type_of(given: Any, is_needed: bool) -> Type | None:
+    if isinstance(given, str):
+        return _parsed(given)
+    if hasattr(given, "__array_interface__"):
+        return Tensor.from_array(given, keep_value=is_needed and given.size <= MAX_NEEDED)
+    if given is None or isinstance(given, Type):
+        return given
+    raise UsageError(
+        f"an input is a Tensor, text such as float32[batch, 3], a numpy array or None; not {given!r}"
+    )
+
+
+def _answer(call: Call, *inputs: Type | None) -> Any:
+    """An _Open; or where all is in numbers, just what the caller gets."""
+    try:
+        run = _IDLE_RUNS.pop()
+    except IndexError:
+        run = Run()
+    with run:
+        outputs = _apply(call, _introduced(call, inputs, run))
+    if not (run.names or run.requirements or run.assumptions):
+        _IDLE_RUNS.append(run)
+        return _unpacked(outputs)
+    with run:
+        outputs = list(map(Settler(run).settle, outputs))
+    unknowns = tuple([each.symbol for each in run.unknowns.values()])
+    return _Open(outputs, tuple(run.requirements), tuple(run.assumptions.values()), unknowns)
+
+
+def _introduced(call: Call, inputs: Sequence[Type | None], run: Run) -> list[Type | None]:
+    """Tell the run of the symbols, and name the needed integers that are data, as a walk would."""
+    assert call.operator is not None
+    known = list(inputs)
+    for each in inputs:
+        if each is not None and each.is_symbolic:
+            run.declare(
+                [
+                    size
+                    for size in (*each.sizes(), *(getattr(each, "value", None) or ()))
+                    if type(size) is Expr
+                ]
+            )
+    for position in call.operator.needed(len(inputs)) if call.operator.needs else ():
+        each = known[position]
+        if isinstance(each, Tensor) and each.value is None:
+            known[position] = named(each, f"input {position}")
+    return known
+
+
+def _apply(call: Call, inputs: Sequence[Type | None]) -> Sequence[Type]:
+    try:
+        return apply_rule(call, inputs) or (ANYTHING,)
+    except ShapeError as error:
+        shown = ", ".join(map(str, inputs))
+        raise ShapeError(f"{call.name} on {shown}: {error.reason}", *error.sizes) from None
+
+
+def _is_known(given: Any) -> bool:
+    if type(given) is Tensor:
+        return given.value is not None and not given.is_symbolic
+    return given is None or hasattr(given, "__array_interface__")
+
+
+def _run_kernel(call: Call, arrays: list[Any], expected: Sequence[Type]) -> Sequence[Type]:
+    assert call.operator is not None
+    culprit = f"the kernel for {call.name}, at {call.operator.place},"
+    try:
+        results = python_fallback(Node(call, (), ()), arrays)
+    except Exception as error:
+        raise UsageError(f"{culprit} raised {type(error).__name__}: {error}") from error
+    outputs = list(map(type_of_result, results))
+    is_unruled = list(expected) == [ANYTHING]
+    if not is_unruled and not (len(results) == len(expected) and all(map(is_of_type, results, expected))):
+        raise UsageError(f"{culprit} gave {outputs}, where its rule gives {list(expected)}")
+    return outputs
+
+
+def _unpacked(outputs: Sequence[Type]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+_lookup: Final = Cache("local", _answer).lookup
+_parsed: Final = lru_cache(1024)(parse_type)

@@ -1,0 +1,102 @@
+"""The built-in value back ends: onnxruntime's CPU kernels, then onnx's reference evaluator.
+
+Each is imported when it is first asked for a value, and gives None for whatever it cannot run.
+"""
+
+import io
+import warnings
+from typing import Final
+
+import numpy as np
+from onnx import AttributeProto, ModelProto, TensorProto, helper
+
+from foreshape.engine.back_ends import Arrays
+from foreshape.engine.evaluating import MAX_COMPUTED
+from foreshape.errors import ForeshapeError
+from foreshape.graph import Node
+from foreshape.onnx.calls import OnnxCall
+from foreshape.onnx.dtypes import CODE_OF
+from foreshape.onnx.runtime import Session
+from foreshape.types import Tensor
+
+_IR_VERSION: Final = 10
+_IMAGE_FORMATS: Final = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")  # those that ONNX lists
+
+
+def cpu_kernels(node: Node, inputs: Arrays) -> Arrays | None:
+    model = _model_of(node, inputs)
+    if model is None or _overflows(node, inputs):
+        return None
+    try:
+        return _in_order(node, Session(model, threads=1).run(_feeds(node, inputs)))
+    except ForeshapeError:  # it is not installed, or has no such kernel
+        return None
+
+
+def reference_evaluator(node: Node, inputs: Arrays) -> Arrays | None:
+    model = _model_of(node, inputs)
+    if model is None or _overflows(node, inputs):
+        return None
+    try:
+        from onnx.reference import ReferenceEvaluator
+
+        with warnings.catch_warnings(action="ignore"):
+            if node.call.name == "ImageDecoder" and not _is_modest_image(inputs[0]):
+                return None
+            evaluator = ReferenceEvaluator(model)
+            feeds = {name: np.array(each) for name, each in _feeds(node, inputs).items()}
+            results = evaluator.run(None, feeds)
+        return _in_order(node, dict(zip(evaluator.output_names, map(np.asarray, results))))
+    except Exception:  # its operators raise whatever numpy does
+        return None
+
+
+def _feeds(node: Node, inputs: Arrays) -> dict[str, object]:
+    return {name: each for name, each in zip(node.inputs, inputs) if name}
+
+
+def _in_order(node: Node, results: dict[str, object]) -> Arrays:
+    return [results.get(name) for name in node.outputs]
+
+
+def _model_of(node: Node, inputs: Arrays) -> ModelProto | None:
+    """A model of this one node."""
+    assert isinstance(node.call, OnnxCall)
+    if not all(map(_stands_alone, node.source.attribute)):
+        return None
+    model = ModelProto(ir_version=_IR_VERSION)
+    domain = node.call.name.rpartition("::")[0]
+    model.opset_import.add(domain=domain, version=node.call.version)
+    model.graph.name = node.call.name
+    proto = model.graph.node.add(op_type=node.source.op_type, domain=domain)
+    proto.input.extend(node.inputs)
+    proto.output.extend(node.outputs)
+    proto.attribute.extend(node.source.attribute)
+    for name, each in _feeds(node, inputs).items():
+        tensor = Tensor.from_array(each, keep_value=False)
+        shape = [size for size in tensor.dims if isinstance(size, int)]
+        model.graph.input.append(helper.make_tensor_value_info(name, CODE_OF[tensor.dtype], shape))
+    for name in filter(None, node.outputs):
+        model.graph.output.add(name=name)
+    return model
+
+
+def _stands_alone(attribute: AttributeProto) -> bool:
+    """Not if it refers to a function's caller, or to a file."""
+    tensors = (attribute.t, *attribute.tensors)
+    return not attribute.ref_attr_name and all(each.data_location != TensorProto.EXTERNAL for each in tensors)
+
+
+def _overflows(node: Node, inputs: Arrays) -> bool:
+    """The least integer divided by -1 ends the process that tries it."""
+    if node.call.name != "Div" or inputs[0].dtype.kind != "i":
+        return False
+    return bool((inputs[0] == np.iinfo(inputs[0].dtype).min).any() and (inputs[1] == -1).any())
+
+
+def _is_modest_image(stream: np.ndarray) -> bool:
+    """By its header alone. Pillow would hand some other formats to an outside program."""
+    from PIL import Image
+
+    with Image.open(io.BytesIO(stream.tobytes()), formats=_IMAGE_FORMATS) as image:
+        return image.width * image.height <= MAX_COMPUTED

@@ -1,0 +1,79 @@
+"""Make the call of an operator from a name and Python attributes, with no model around it."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, defs, helper, numpy_helper
+
+import foreshape.onnx.ops  # noqa: F401  (registers the rules)
+from foreshape import registry
+from foreshape.engine.calling import ANY_COUNT
+from foreshape.errors import UsageError
+from foreshape.onnx.attributes import decode_attribute
+from foreshape.onnx.calls import OnnxCall
+from foreshape.onnx.schemas import find_schema
+
+_VARIADIC = defs.OpSchema.FormalParameterOption.Variadic
+
+
+def make_call(
+    name: str, attributes: Mapping[str, Any], opset: int | None = None, outputs: int | None = None
+) -> OnnxCall:
+    if not isinstance(name, str):
+        raise UsageError(f'an operator is named by text, such as "MatMul" or "acme::Patchify"; not {name!r}')
+    for keyword, number in (("opset", opset), ("outputs", outputs)):
+        if number is not None and (type(number) is not int or number < 1):
+            raise UsageError(f"{keyword} must be a whole number from 1 up, not {number!r}")
+    domain, _, op_type = name.rpartition("::")
+    domain = "" if domain == "ai.onnx" else domain
+    version = opset or (registry.NEWEST - 1 if domain else defs.onnx_opset_version())
+    schema = find_schema(domain, op_type, version)
+    given = {key: value for key, value in attributes.items() if value is not None}
+    if schema is None:
+        values = {key: tuple(value) if type(value) is list else value for key, value in given.items()}
+        call = OnnxCall(domain, op_type, version, values, outputs or ANY_COUNT)
+    else:
+        protos = [_attribute(name, schema.definition, *each) for each in given.items()]
+        values = {each.name: decode_attribute(each) for each in protos}
+        count = outputs or values.get("num_outputs") or _usual_count(name, schema.definition)
+        call = OnnxCall(domain, op_type, version, values, count, {each.name: each.type for each in protos})
+    if call.operator is None:
+        raise UsageError(_no_rule(name, opset))
+    if call.fault:
+        raise UsageError(f"{call.title}: {call.fault}")
+    if call.output_count == ANY_COUNT and "outputs" in (call.operator.keywords or ()):
+        raise UsageError(f"say how many outputs {name} has, with outputs=N")
+    return call
+
+
+def _attribute(name: str, schema: defs.OpSchema, key: str, value: Any) -> AttributeProto:
+    """As a model would hold it, so that a float is rounded as it would be there."""
+    kind = schema.attributes[key].type.value if key in schema.attributes else None
+    if kind == AttributeProto.GRAPH:
+        raise UsageError(f"{name} has a subgraph; put it in a model, and call infer")
+    try:
+        if isinstance(value, np.ndarray):
+            value = numpy_helper.from_array(value) if kind == AttributeProto.TENSOR else value.tolist()
+        if kind == AttributeProto.FLOAT and isinstance(value, int):
+            value = float(value)
+        return helper.make_attribute(key, value, attr_type=kind)
+    except (TypeError, ValueError, AssertionError):
+        wanted = f"of type {AttributeProto.AttributeType.Name(kind)}" if kind else "of an ONNX type"
+        raise UsageError(f"{name}: the attribute {key!r} must be {wanted}, and is {value!r}") from None
+
+
+def _usual_count(name: str, schema: defs.OpSchema) -> int:
+    if schema.outputs[-1].option == _VARIADIC:
+        raise UsageError(f"say how many outputs {name} has, with outputs=N")
+    return max(schema.min_output, 1)
+
+
+def _no_rule(name: str, opset: int | None) -> str:
+    names = {each.name for each in registry.operators()}
+    if name in names:
+        return f"{name} has no rule for " + (f"opset {opset}" if opset else "the newest opset; give opset=N")
+    spelled = {each.lower(): each for each in names}
+    near = difflib.get_close_matches(name.lower(), spelled, 1)
+    return f"no operator is named {name!r}" + (f"; did you mean {spelled[near[0]]!r}?" if near else "")

@@ -1,0 +1,243 @@
+"""Hold ATen rules against PyTorch's kernels: record real calls, and infer each again from types alone."""
+
+import random
+import warnings
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from foreshape.dims import Expr, Run, substitute, substitute_in, symbol
+from foreshape.errors import ShapeError, Undecided
+from foreshape.rules.strides import laid, strides_of
+from foreshape.rules.values import span_of
+from foreshape.torch.calls import has_rule, infer_aten
+from foreshape.torch.dtypes import DTYPE_OF, TORCH_DTYPE_OF
+from foreshape.types import FLOATS, MAX_CARRIED, Tensor
+from foreshape.types.tensor import is_ordinary
+
+DTYPES = (torch.float32, torch.int64, torch.bool)
+
+
+class Observed(NamedTuple):
+    overload: Any
+    args: tuple
+    kwargs: dict
+    result: Any  # as types, or the exception
+
+    def __str__(self):
+        return f"{self.overload}{self.args} {self.kwargs or ''} -> {str(self.result)[:150]}"
+
+
+def type_of(tensor):
+    """With its value if it is small, and else its span."""
+    dtype, value, span = DTYPE_OF[tensor.dtype], None, None
+    if not tensor.is_complex() and tensor.device.type == "cpu":
+        flat = tensor.detach().reshape(-1)
+        is_small = len(flat) <= MAX_CARRIED
+        numbers = flat.tolist() if is_small else [flat.min().item(), flat.max().item()]
+        numbers = list(map(float if dtype in FLOATS else int, numbers))
+        if all(map(is_ordinary, numbers)):
+            value, span = (numbers, None) if is_small else (None, tuple(numbers))
+    return laid(Tensor(dtype, tensor.shape, value, span=span), tensor.stride())
+
+
+def each_type(convert, tree):
+    return tree_map_only(Tensor, convert, tree)
+
+
+def _is_plain(leaf):
+    if isinstance(leaf, torch.Tensor):
+        return leaf.layout == torch.strided and leaf.dtype in DTYPE_OF and not leaf.is_nested and not leaf.is_meta
+    return not isinstance(leaf, torch.layout) or leaf == torch.strided
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps one call for each distinct operator, shapes, strides and arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if not has_rule(overload) or not all(map(_is_plain, tree_leaves((args, kwargs)))):
+            with self if torch.is_inference_mode_enabled() else nullcontext():
+                result = overload.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
+            return overload(*args, **kwargs) if result is NotImplemented else result
+        layout = tree_map_only(torch.Tensor, lambda t: (t.dtype, t.shape, t.stride()), (args, kwargs))
+        key = (overload, repr(layout))
+        if key in self.calls:
+            return overload(*args, **kwargs)
+        given = tree_map_only(torch.Tensor, type_of, (args, kwargs))
+        try:
+            result = overload(*args, **kwargs)
+        except Exception as error:
+            self.calls[key] = Observed(overload, *given, RuntimeError(str(error)))
+            raise
+        if all(map(_is_plain, tree_leaves(result))):
+            self.calls[key] = Observed(overload, *given, tree_map_only(torch.Tensor, type_of, result))
+        return result
+
+
+def observe(function):
+    """The calls that it makes: as kernels see them, and under inference mode, which leaves composites whole."""
+    with Recorder() as recorder, warnings.catch_warnings(action="ignore"):
+        for mode in (nullcontext, torch.inference_mode):
+            with mode(), suppress(Exception):
+                function()
+    return list(recorder.calls.values())
+
+
+def _reordered(tensor):
+    """The same elements, with the first axis innermost."""
+    if tensor.layout != torch.strided or tensor.dim() < 2:
+        return tensor
+    return tensor.movedim(0, -1).contiguous().movedim(-1, 0)
+
+
+def observe_sample(info, sample, *, variants=True):
+    """One of op_db's samples; with `variants`, also backward, in place, and laid out otherwise."""
+
+    def run(function, convert=lambda tensor: tensor):
+        first, args, kwargs = tree_map_only(torch.Tensor, convert, (sample.input, sample.args, sample.kwargs))
+        return function(first, *args, **kwargs)
+
+    def backward():
+        result = run(info.op, lambda t: t.detach().requires_grad_(t.is_floating_point()))
+        outputs = [each for each in tree_leaves(result) if getattr(each, "requires_grad", False)]
+        torch.autograd.backward(outputs, [torch.ones_like(each) for each in outputs])
+
+    runs = [lambda: run(info.op)]
+    if variants and "as_strided" not in info.name:
+        runs += [backward, lambda: run(info.op, _reordered)]
+        runs += [lambda: run(info.inplace_variant, torch.clone)] if info.inplace_variant else []
+    return [call for each in runs for call in observe(each)]
+
+
+def observe_op_db(share=1.0, samples=None, seed=0):
+    """Calls made by a share of op_db's operators in each dtype, valid and not, with at most so many samples."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    chance = random.Random(seed)
+    for info in op_db:
+        if chance.random() >= share or info.name.startswith(("sparse", "jiterator")):
+            continue
+        for dtype in DTYPES:
+            is_supported = dtype in info.supported_dtypes("cpu")
+            found = []
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                found.extend(info.sample_inputs("cpu", dtype))
+            most = (samples or len(found)) if is_supported else min(samples or 3, 3)
+            for sample in chance.sample(found, min(most, len(found))):
+                yield from observe_sample(info, sample, variants=is_supported)
+        for error in info.error_inputs("cpu") if info.error_inputs_func else ():
+            yield from observe_sample(info, error.sample_input, variants=False)
+
+
+def fake_tensors_reject(call):
+    from torch._subclasses.fake_tensor import (
+        DataDependentOutputException,
+        DynamicOutputShapeException,
+        FakeTensorMode,
+        UnsupportedOperatorException,
+    )
+
+    def fake(x):
+        return torch.empty_strided(x.shape, strides_of(x), dtype=TORCH_DTYPE_OF[x.dtype])
+
+    with FakeTensorMode(), warnings.catch_warnings(action="ignore"):
+        args, kwargs = each_type(fake, (call.args, call.kwargs))
+        try:
+            call.overload(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException):
+            return False
+        except Exception:
+            return True
+    return False
+
+
+def _without_values(x):
+    return Tensor(x.dtype, x.shape, strides=x.strides)
+
+
+def _with_spans(x):
+    return Tensor(x.dtype, x.shape, span=span_of(x), strides=x.strides)
+
+
+def _symbolic(arguments, sizes, shared):
+    """Symbols for the sizes of contiguous tensors: one for each distinct size if `shared`, else for each axis."""
+
+    def name(size):
+        label = f"n{size}" if shared else f"s{len(sizes)}"
+        sizes[label] = size
+        return symbol(label)
+
+    return each_type(lambda x: Tensor(x.dtype, map(name, x.shape)) if x.strides is None else x, arguments)
+
+
+def _differences(found, real, run, sizes):
+    """Yields (kind, text). An unknown takes the real size, which must then satisfy its bounds."""
+    for ours, theirs in zip(found, real):
+        if not isinstance(ours, Tensor):
+            if isinstance(ours, Expr):
+                ours = substitute(ours, sizes)
+            if isinstance(theirs, Tensor) or (isinstance(ours, int | float) and ours != theirs):
+                yield "value", f"gives {ours}"
+            continue
+        if not isinstance(theirs, Tensor) or ours.dtype != theirs.dtype or ours.rank != theirs.rank:
+            yield "shape", f"gives {ours}"
+            continue
+        for size, number in zip(ours.shape, theirs.shape):
+            if str(size) in run.unknowns:
+                low, high = run.facts.bounds(size)
+                sizes.setdefault(str(size), number if low <= number <= high else -1)
+        if tuple(substitute(size, sizes) for size in ours.shape) != theirs.shape:
+            yield "shape", f"gives {ours} at {sizes}"
+            continue
+        is_generic = not ours.is_symbolic or min(sizes.values()) > 1
+        ours = ours.map(lambda size: substitute(size, sizes))
+        if ours.value and theirs.value and ours.value != theirs.value:
+            yield "value", f"gives {ours.value}, not {theirs.value}"
+        if ours.span and span_of(theirs) and ours.span != span_of(theirs):
+            yield "value", f"gives the span {ours.span}, not {span_of(theirs)}"
+        layouts = [[s for s, n in zip(strides_of(x), x.shape) if n > 1] for x in (ours, theirs)]
+        if is_generic and theirs.count and layouts[0] != layouts[1]:
+            yield "strides", f"gives the strides {ours.strides}, not {theirs.strides}"
+
+
+def _compare(call, arguments, sizes):
+    with Run() as run:
+        try:
+            found = infer_aten(call.overload, *arguments)
+        except Undecided:
+            return []
+        except ShapeError as error:
+            return [("refused", str(error))]
+        found, real = (tree_leaves(each, is_leaf=lambda x: hasattr(x, "_fields") and not isinstance(x[0], Tensor)) for each in (found, call.result))
+        if len(found) != len(real):
+            return [("shape", f"gives {found}")]
+        faults = list(_differences(found, real, run, sizes))
+        broken = [each for each in run.requirements if substitute_in(each.condition, sizes) is False]
+    return faults + [("refused", f"requires {each.condition} at {sizes}: {each.reason}") for each in broken]
+
+
+def disagreements(call):
+    """(kind, text) for each way in which inference departs from the real call."""
+    arguments = (call.args, call.kwargs)
+    if isinstance(call.result, Exception):
+        try:
+            with Run():
+                infer_aten(call.overload, *arguments)
+        except ShapeError:
+            return []
+        return [("accepted", "accepts it")] if fake_tensors_reject(call) else []
+    faults = _compare(call, arguments, {})
+    for convert in (_with_spans, _without_values):
+        faults = faults or _compare(call, each_type(convert, arguments), {})
+    for shared in (True, False):
+        sizes = {}
+        faults = faults or _compare(call, _symbolic(arguments, sizes, shared), sizes)
+    return faults
