@@ -1,4 +1,4 @@
-"""Real architectures as ONNX files: tiny configs, random weights and dynamic axes, exported once and cached."""
+"""Real architectures as ONNX files, with tiny configs, random weights and dynamic axes, exported once."""
 
 import os
 from collections.abc import Mapping

@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import islice
-from typing import Final, NamedTuple
 
 from foreshape.analyses.entailment import contradict
-from foreshape.analyses.nearest import Sizes, broken_by, repairs, roundings
-from foreshape.analyses.requirements import data_requirements, size_requirements
+from foreshape.analyses.indices import review_indices
+from foreshape.analyses.nearest import Sizes, broken_by, nearest_that_work
+from foreshape.analyses.requirements import data_requirements, is_on_sizes, size_requirements
 from foreshape.analyses.stale import Stale, stale_declarations
-from foreshape.analyses.unknowns import is_opaque
-from foreshape.dims import Assumption, Requirement
+from foreshape.analyses.unchecked import Unchecked, unchecked_nodes
+from foreshape.dims import Assumption, Condition, Requirement
 from foreshape.engine.faults import Fault
 from foreshape.engine.inference import Inference
-from foreshape.errors import ForeshapeError
-from foreshape.graph import Node
-from foreshape.types import Tensor
-
-MAX_TRIALS: Final = 16  # walks spent on confirming nearby sizes
+from foreshape.errors import ForeshapeError, ShapeError
 
 Rebind = Callable[[Mapping[str, int]], Inference]
 """Walks the model again, with only these of its input sizes as numbers."""
-
-
-class Unchecked(NamedTuple):
-    """A node whose own checks could not be made."""
-
-    node: Node
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.node}: {self.reason}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,15 +40,21 @@ class Check:
         if self.runs is False:
             return f"The model cannot run{at}" + ("." if self.faults else ": no sizes meet its requirements.")
         if self.runs:
-            return f"The model runs{at}." if at or self.guards else "The model runs, and requires nothing of its sizes."
-        if self.undecided or self.unchecked:
+            return f"The model runs{at or ' at any sizes'}{', within its guards' if self.guards else ''}."
+        is_open = self.undecided or self.unchecked
+        if self.requirements and is_open:
+            return (
+                f"The model runs{at} only if its sizes meet the requirements. Not every check could be made."
+            )
+        if is_open:
             return f"Undecided{at}: no node is known to fail, but not every check could be made."
-        return f"The model runs{at} if its sizes meet the requirements."
+        terms = {"requirements": self.requirements, "assumptions": _on_sizes(self.assumptions)}
+        return f"The model runs{at} if its sizes meet the {' and the '.join(filter(terms.get, terms))}."
 
     def __repr__(self) -> str:
-        parts = [self.faults, self.requirements, self.undecided, self.unchecked, self.stale]
+        parts = (*self.faults, *self.requirements, *self.undecided, *self.unchecked, *self.stale)
         nearest = [f"Nearest sizes that work: {format_sizes(sizes)}" for sizes in self.nearest[:1]]
-        return "\n".join([self.verdict, *[str(each) for part in parts for each in part], *nearest])  # type: ignore[attr-defined]
+        return "\n".join([self.verdict, *map(str, parts), *nearest])
 
 
 def format_sizes(sizes: Mapping[str, int]) -> str:
@@ -73,75 +64,57 @@ def format_sizes(sizes: Mapping[str, int]) -> str:
 def check(inference: Inference, rebind: Rebind) -> Check:
     sizes = {name: size for name, size in inference.sizes.items() if isinstance(size, int)}
     requirements, undecided = size_requirements(inference), data_requirements(inference)
-    unchecked = list(_unchecked(inference))
-    runs = None if requirements or undecided or unchecked else True
-    if inference.faults or contradict([each.condition for each in requirements]):
+    indices = review_indices(inference)
+    faults = _in_order([*inference.faults, *indices.faults], inference)
+    unchecked = unchecked_nodes(inference, indices.unchecked)
+    assumptions = [*inference.run.assumptions.values(), *indices.assumptions]
+    runs = None if requirements or undecided or unchecked or _on_sizes(assumptions) else True
+    if faults or contradict([each.condition for each in requirements]):
         runs = False
-    broken, nearest = _diagnose(sizes, rebind) if runs is False and sizes else ([], [])
+    broken, nearest = _diagnose(sizes, faults, rebind) if runs is False and sizes else ([], [])
     # At sizes that fail, a declaration cannot be held against anything.
     stale = [] if runs is False and sizes else stale_declarations(inference)
-    assumptions = list(inference.run.assumptions.values())
     return Check(
-        sizes, runs, inference.faults, broken, nearest, requirements, undecided, unchecked, inference.guards,
-        stale, assumptions,
+        sizes, runs, faults, broken, nearest, requirements, undecided, unchecked, inference.guards, stale,
+        assumptions,
     )  # fmt: skip
 
 
-def _unchecked(inference: Inference) -> Iterator[Unchecked]:
-    """Of a run of nodes whose inputs have no known rank, only the first."""
-    types, failed = inference.types, {fault.node for fault in inference.faults}
-    yield from (Unchecked(node, "it has no rule") for node in dict.fromkeys(inference.unruled))
-    explained = {name for node in (*failed, *inference.unruled) for name in node.outputs}
-    for node in inference.graph.nodes:
-        opaque = [name for name in node.inputs if is_opaque(types.get(name))]
-        if opaque:
-            if node.call.operator and not explained.issuperset(opaque):
-                name = next(name for name in opaque if name not in explained)
-                yield Unchecked(node, f'its input "{name}" is known only as {types[name]}')
-            explained.update(opaque, node.outputs)
-        elif node not in failed and _turns_on_data(node, inference):
-            yield Unchecked(node, "data decides what runs inside it")
+def _on_sizes(assumptions: list[Assumption]) -> bool:
+    """Whether one rules some sizes out, so that nothing is known of the model at those."""
+    conditions = [each.condition for each in assumptions]
+    return any(isinstance(each, Condition) and is_on_sizes(each) for each in conditions)
 
 
-def _turns_on_data(node: Node, inference: Inference) -> bool:
-    if len(node.call.bodies) < 2:
-        return False
-    test = inference.type_with_value(node.inputs[0])
-    return not isinstance(test, Tensor) or test.value is None
+def _in_order(faults: list[Fault], inference: Inference) -> list[Fault]:
+    places = {node: i for i, node in enumerate(inference.graph.nodes if faults else ())}
+    return sorted(faults, key=lambda fault: places.get(fault.node, len(places)))
 
 
-def _diagnose(sizes: Sizes, rebind: Rebind) -> tuple[list[Requirement], list[Sizes]]:
+def _diagnose(sizes: Sizes, faults: list[Fault], rebind: Rebind) -> tuple[list[Requirement], list[Sizes]]:
     """The requirements that the sizes break, and the nearest sizes that a fresh walk confirms."""
     try:
         unbound = rebind({})
-    except ForeshapeError:
-        return [], []
-    if unbound.faults:
-        return [], []
-    requirements = size_requirements(unbound)
-    conditions = [each.condition for each in requirements]
+    except ForeshapeError:  # code that runs on numbers need not run on symbols
+        requirements = []
+    else:
+        if unbound.faults:
+            return [], []
+        requirements = size_requirements(unbound)
+
+    def refusal(candidate: Sizes) -> ShapeError | None:
+        return faults[0].error if faults and candidate == sizes else _refusal(candidate, rebind)
+
     broken = [each for each in requirements if broken_by(sizes, [each.condition])]
-    candidates = [each for each in repairs(sizes, conditions) if each != sizes]
-    trials = iter(range(MAX_TRIALS))
-    answers: dict[tuple[int, ...], bool] = {}
-
-    def works(candidate: Sizes) -> bool:
-        key = tuple(candidate.values())
-        if key not in answers:
-            answers[key] = next(trials, None) is not None and _works(candidate, rebind)
-        return answers[key]
-
-    smaller = [each for each in candidates if all(0 < each[n] <= size or each[n] == size for n, size in sizes.items())]
-    larger = [each for each in candidates if all(each[name] >= size for name, size in sizes.items())]
-    found = [each for group in (candidates, smaller, larger) for each in islice(filter(works, group), 1)]
-    guesses = (each for each in roundings(sizes) if not broken_by(each, conditions))
-    found = found or list(islice(filter(works, guesses), 1))
-    return broken, [each for i, each in enumerate(found) if each not in found[:i]]
+    return broken, nearest_that_work(sizes, [each.condition for each in requirements], refusal)
 
 
-def _works(sizes: Sizes, rebind: Rebind) -> bool:
+def _refusal(sizes: Sizes, rebind: Rebind) -> ShapeError | None:
     try:
         inference = rebind(sizes)
-    except ForeshapeError:  # such as sizes that an assumption rules out
-        return False
-    return not inference.faults and not contradict([each.condition for each in size_requirements(inference)])
+    except ForeshapeError as error:  # such as sizes that an assumption rules out
+        return ShapeError(str(error))
+    if faults := inference.faults or review_indices(inference).faults:
+        return faults[0].error
+    conditions = [each.condition for each in size_requirements(inference)]
+    return ShapeError("no sizes meet the requirements") if contradict(conditions) else None

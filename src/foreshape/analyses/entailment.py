@@ -51,7 +51,11 @@ def facts_of(conditions: Sequence[bool | Condition]) -> Facts | None:
     comparisons = sorted(
         (each for each in conditions if isinstance(each, Comparison)), key=lambda each: _ORDER[each.relation]
     )
-    return facts if not any(each is False for each in conditions) and all(map(facts.learn, comparisons)) else None
+    return (
+        facts
+        if not any(each is False for each in conditions) and all(map(facts.learn, comparisons))
+        else None
+    )
 
 
 def entails_by_remainders(premises: Sequence[Condition], goal: Condition) -> bool:

@@ -1,6 +1,6 @@
 """Find the sizes nearest to some given ones that meet a set of conditions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from math import inf, log
 from typing import Final, TypeAlias
@@ -8,11 +8,42 @@ from typing import Final, TypeAlias
 from foreshape.analyses.entailment import facts_of, options_of
 from foreshape.dims import AnyOf, Condition, substitute_in, symbol
 from foreshape.dims.periodic import LONGEST_PERIOD
+from foreshape.errors import ShapeError
 
 Sizes: TypeAlias = dict[str, int]
+Refusal: TypeAlias = Callable[[Sizes], ShapeError | None]  # why the model fails at some sizes, if it does
 
+MAX_TRIALS: Final = 32  # walks spent on confirming nearby sizes
 BEAM: Final = 8  # how many partly repaired candidates are followed at once
 MAX_ROUNDING: Final = 7  # blind guesses round to powers of two up to this exponent
+
+
+def nearest_that_work(given: Sizes, conditions: Sequence[Condition], refusal: Refusal) -> list[Sizes]:
+    """The nearest; then the nearest that only cut sizes, and the nearest that only pad them."""
+    refusals: dict[tuple[int, ...], ShapeError | None] = {}
+
+    def works(sizes: Sizes) -> bool:
+        key = tuple(sizes.values())
+        if key not in refusals and len(refusals) < MAX_TRIALS:
+            refusals[key] = refusal(sizes)
+        return key in refusals and refusals[key] is None
+
+    def best(candidates: list[Sizes]) -> list[Sizes]:
+        candidates.sort(key=lambda sizes: distance(given, sizes))
+        cut = [each for each in candidates if all(min(1, n) <= each[name] <= n for name, n in given.items())]
+        padded = [each for each in candidates if all(each[name] >= n for name, n in given.items())]
+        found = [each for group in (candidates, cut, padded) for each in islice(filter(works, group), 1)]
+        return [each for i, each in enumerate(found) if each not in found[:i]]
+
+    if found := best(repairs(given, conditions)):
+        return found
+    # The conditions are not all that is required, so learn from the way in which those sizes failed.
+    failures = [(dict(zip(given, key)), error) for key, error in refusals.items() if error]
+    nudged = [each for sizes, error in failures[:2] for each in _nudges(sizes, error)]
+    for guesses in (nudged, _roundings(given)):
+        if found := best([each for each in guesses if not broken_by(each, conditions)]):
+            break
+    return found
 
 
 def broken_by(sizes: Mapping[str, int], conditions: Sequence[Condition]) -> list[Condition]:
@@ -41,8 +72,17 @@ def repairs(given: Sizes, conditions: Sequence[Condition]) -> list[Sizes]:
     return sorted(found, key=lambda sizes: distance(given, sizes))
 
 
-def roundings(given: Sizes) -> Iterator[Sizes]:
-    """Guesses, for a failure that no condition explains: sizes rounded up to powers of two."""
+def _nudges(sizes: Sizes, error: ShapeError) -> Iterator[Sizes]:
+    """Each size moved by the gap between the two that clashed. An index must stay short of its length."""
+    match error.sizes:
+        case (int(first), int(second)):
+            gap = abs(first - second) + ("index" in error.reason)
+            moves = [(name, size + step) for name, size in sizes.items() for step in (gap, -gap)]
+            yield from (sizes | {name: size} for name, size in moves if size >= 0)
+
+
+def _roundings(given: Sizes) -> Iterator[Sizes]:
+    """Sizes rounded up to powers of two."""
     for step in (2**exponent for exponent in range(1, MAX_ROUNDING + 1)):
         rounded = {name: size + -size % step for name, size in given.items() if size > step and size % step}
         yield from (given | {name: size} for name, size in rounded.items())

@@ -33,23 +33,34 @@ MAX_CLAUSES: Final = 16  # how many conditions one with broadcasts may be opened
 
 def size_requirements(inference: Inference) -> list[Requirement]:
     """What the model requires of its input sizes, reduced."""
-    return reduce_requirements([each for each in inference.run.requirements if _is_on_sizes(each)])
+    return reduce_requirements([each for each in inference.run.requirements if is_on_sizes(each.condition)])
 
 
 def data_requirements(inference: Inference) -> list[Requirement]:
     """What it requires of unknowns. No input size decides these."""
-    return _tightest(each for each in inference.run.requirements if not _is_on_sizes(each))
+    return _tightest(each for each in inference.run.requirements if not is_on_sizes(each.condition))
 
 
-def _is_on_sizes(requirement: Requirement) -> bool:
-    return all(each.kind == SIZE for each in requirement.condition.symbols)
+def is_on_sizes(condition: Condition) -> bool:
+    return all(each.kind == SIZE for each in condition.symbols)
 
 
 def reduce_requirements(requirements: Sequence[Requirement]) -> list[Requirement]:
     """Fewer and plainer conditions that the same sizes meet, each with the node that first forces it."""
-    opened = [replace(each, condition=clause) for each in _tightest(requirements) for clause in _clauses(each.condition)]
-    reduced = _prune(_solve_each_size(_prune(_tightest(opened))))
-    return sorted(reduced, key=lambda each: sorted(symbol.name for symbol in each.condition.symbols))
+    opened = [
+        replace(each, condition=clause)
+        for each in _tightest(requirements)
+        for clause in _clauses(each.condition)
+    ]
+    reduced = _prune(_tightest(_solve_each_size(_prune(_tightest(opened)))))
+    return sorted(reduced, key=lambda each: _reading_order(each.condition))
+
+
+def _reading_order(condition: Condition) -> tuple[list[str], bool, bool]:
+    """By size; of one size its least, then its greatest, then the rest."""
+    is_bound = _is_bound(condition)
+    is_upper = is_bound and options_of(condition)[0].expr.constant >= 0
+    return sorted(symbol.name for symbol in condition.symbols), not is_bound, is_upper
 
 
 def _tightest(requirements: Iterable[Requirement]) -> list[Requirement]:
@@ -80,7 +91,9 @@ def _clauses(condition: Condition) -> list[Condition]:
             if target is None:
                 done.append(clause)
             for guard, value in cases_of(target)[::-1] if target else ():
-                swapped = [compare(each.relation, _swap(each.expr, target, value)) for each in options_of(clause)]
+                swapped = [
+                    compare(each.relation, _swap(each.expr, target, value)) for each in options_of(clause)
+                ]
                 pending.append(any_of(*swapped, negate(guard)))
     return done
 

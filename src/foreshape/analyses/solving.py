@@ -7,7 +7,19 @@ from collections.abc import Iterable, Sequence
 from math import gcd, lcm
 from typing import Final, NamedTuple
 
-from foreshape.dims import AnyOf, Condition, Dim, Expr, Truth, any_of, at_least, equal, substitute, substitute_in, unequal
+from foreshape.dims import (
+    AnyOf,
+    Condition,
+    Dim,
+    Expr,
+    Truth,
+    any_of,
+    at_least,
+    equal,
+    substitute,
+    substitute_in,
+    unequal,
+)
 from foreshape.dims.expr import QUOTIENT, Atom
 from foreshape.dims.forms import cases_of
 from foreshape.dims.periodic import LONGEST_PERIOD
@@ -136,14 +148,26 @@ def _cycles(size: Expr, pattern: set[int], period: int, stride: int) -> list[Tru
     pattern = {n % period for n in pattern}
     cycles = []
     for first in sorted(n for n in pattern if (n - stride) % period not in pattern):
-        length = next(k for k in range(0, period + stride, stride) if (first + k + stride) % period not in pattern)
-        if not length:
-            cycles.append(equal(size % period, first))
-        elif first + length + stride >= period and first + length < period:
-            cycles.append(at_least(size % period, first))
-        else:
-            cycles.append(at_least(length, (size + (period - first) % period) % period))
+        length = next(
+            k for k in range(0, period + stride, stride) if (first + k + stride) % period not in pattern
+        )
+        last = first + length
+        if last >= period:  # it wraps around
+            cycles.append(_remainders(size, period, last % stride, last - period, stride))
+            last -= stride * ((last - period) // stride + 1)
+        cycles.append(_remainders(size, period, first, last, stride))
     return cycles or [True]
+
+
+def _remainders(size: Expr, period: int, first: int, last: int, stride: int) -> Truth:
+    """That the remainder lies from `first` to `last`, among sizes that are `stride` apart."""
+    if first == last:
+        return equal(size % period, first)
+    if first < stride:
+        return at_least(last, size % period)
+    if last + stride >= period:
+        return at_least(size % period, first)
+    return at_least(last - first, (size + period - first) % period)
 
 
 def _runs(numbers: list[int], stride: int) -> list[tuple[int, int]]:

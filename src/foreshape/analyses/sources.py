@@ -66,7 +66,9 @@ class Sources:
         valued = [i for i, each in enumerate(inputs) if _sizes(each, True)]
         trials = [{i: True} for i in valued] + [{i: False for i in range(len(inputs)) if i not in valued}]
         found = [each for trial in trials for each in _try(place, node, inputs, trial)]
-        return list(dict.fromkeys(found or _try(place, node, inputs, dict.fromkeys(range(len(inputs)), False))))
+        return list(
+            dict.fromkeys(found or _try(place, node, inputs, dict.fromkeys(range(len(inputs)), False)))
+        )
 
 
 def _sizes(each: Type | None, elements: bool) -> Sequence[Dim]:
@@ -74,7 +76,9 @@ def _sizes(each: Type | None, elements: bool) -> Sequence[Dim]:
         return ()
     if not elements:
         return each.shape or ()
-    return each.value if each.value and each.dtype in INTEGER_RANGES and len(each.value) <= MAX_CARRIED else ()
+    return (
+        each.value if each.value and each.dtype in INTEGER_RANGES and len(each.value) <= MAX_CARRIED else ()
+    )
 
 
 def _try(place: Place, node: Node, inputs: list[Type | None], marking: dict[int, bool]) -> list[Place]:

@@ -65,7 +65,9 @@ class _Judge:
         for axis, (said, size) in enumerate(zip(declared.shape, inferred.shape)):
             text = str(said)
             if isinstance(said, int) or text in self._input_names or text in self._inference.sizes:
-                if self._differ(self._inference.sizes.get(text, said) if isinstance(said, Expr) else said, size):
+                if self._differ(
+                    self._inference.sizes.get(text, said) if isinstance(said, Expr) else said, size
+                ):
                     yield f"axis {axis} is {size}, not {said}"
             elif text != BLANK:
                 meaning, where = self._meanings.setdefault(text, (size, name))
@@ -85,7 +87,11 @@ class _Judge:
         inference = self._inference
         conditions = [each.condition for each in (*size_requirements(inference), *inference.guards)]
         conditions += sorted(
-            (each for each in inference.run.facts.accepted if {s.name for s in each.symbols} <= self._input_names),
+            (
+                each
+                for each in inference.run.facts.accepted
+                if {s.name for s in each.symbols} <= self._input_names
+            ),
             key=str,
         )
         names = inference.free_sizes

@@ -100,7 +100,9 @@ class _Tracer:
             if not each.is_exact:
                 blamed = [loss for size in _unknowns_in(each) for loss in self._blame_size(size)]
                 if is_opaque(each) or not blamed:
-                    blamed += self._of_tensor.setdefault(name, self._inherited(node) or self._blame_node(node))
+                    blamed += self._of_tensor.setdefault(
+                        name, self._inherited(node) or self._blame_node(node)
+                    )
                 for loss in dict.fromkeys(blamed):
                     loss.tensors.append(name)
         return [loss for loss in self._losses.values() if loss.tensors]
@@ -123,11 +125,15 @@ class _Tracer:
             return self._blame_node(inner)
         data = self._needed_data(node)
         if data:
-            return [self._loss(node, node, f'its shape depends on the data of "{data[0]}"', self._advice(data))]
+            return [
+                self._loss(node, node, f'its shape depends on the data of "{data[0]}"', self._advice(data))
+            ]
         inputs = [self._inference.types.get(name) for name in node.inputs]
         if any(each and not each.is_exact for each in inputs):
             return [self._loss(node, node, "its rank depends on sizes that are unknown")]
-        advice = "bind the sizes with --dim, or narrow them with --assume" if self._inference.free_sizes else ""
+        advice = (
+            "bind the sizes with --dim, or narrow them with --assume" if self._inference.free_sizes else ""
+        )
         return [self._loss(node, node, "its rank cannot be told from the shapes of its inputs", advice)]
 
     def _blame_size(self, name: str) -> list[Loss]:

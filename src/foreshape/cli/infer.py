@@ -23,7 +23,9 @@ MAX_ELEMENTS: Final = 8  # of a value that is shown
 
 @click.command("infer")
 @model_options
-@click.option("-t", "--tensors", "globs", multiple=True, metavar="GLOB", help='List tensors: "*/attention/*".')
+@click.option(
+    "-t", "--tensors", "globs", multiple=True, metavar="GLOB", help='List tensors: "*/attention/*".'
+)
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the model, fully annotated.")
 @click.option("--keep-output-names", is_flag=True, help="With -o, keep the names that output sizes have.")
 def command(request: Request, globs: Sequence[str], output: Path | None, keep_output_names: bool) -> None:
@@ -75,7 +77,9 @@ def _show(request: Request, result: Result, names: list[str]) -> None:
     listing(result.guards, title="Guards: the code takes another path at other sizes")
     if (frozen := _exact_if_frozen(request, result)) is not None:
         subject = "is an input too" if len(defaults) == 1 else "are inputs too"
-        say(f"{counted(len(defaults), 'initializer')} {subject}. With --freeze, {frozen:,} of {total:,} are exact.")
+        say(
+            f"{counted(len(defaults), 'initializer')} {subject}. With --freeze, {frozen:,} of {total:,} are exact."
+        )
 
 
 def _with_value(result: Result, name: str) -> str:

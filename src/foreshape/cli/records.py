@@ -17,7 +17,12 @@ Record = dict[str, Any]
 def of_type(each: Type) -> Record:
     """`shape` is null for an unknown rank, and for what is not a tensor."""
     shape, value = getattr(each, "shape", None), getattr(each, "value", None)
-    record = {"type": str(each), "dtype": getattr(each, "dtype", None), "shape": shape, "exact": each.is_exact}
+    record = {
+        "type": str(each),
+        "dtype": getattr(each, "dtype", None),
+        "shape": shape,
+        "exact": each.is_exact,
+    }
     is_integer = value is not None and "int" in str(record["dtype"])
     return record | {"value": value} if is_integer else record
 
@@ -27,7 +32,11 @@ def of_node(node: Node | None) -> Record:
 
 
 def of_requirement(requirement: Requirement) -> Record:
-    return {"condition": str(requirement.condition), "reason": requirement.reason, **of_node(requirement.node)}
+    return {
+        "condition": str(requirement.condition),
+        "reason": requirement.reason,
+        **of_node(requirement.node),
+    }
 
 
 def of_assumption(assumption: Assumption) -> Record:

@@ -1,0 +1,130 @@
+"""Check the indices whose range the walk did not know.
+
+A rule checks the range of an input that it reads as indices. So it is run again with a marker for that range,
+and what it requires of the marker tells both that it reads indices, and how far they may go.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Final, NamedTuple
+
+from foreshape.analyses.entailment import options_of
+from foreshape.dims import Assumption, Comparison, Dim, Run, is_exact, symbol
+from foreshape.dims.conditions import NONNEGATIVE
+from foreshape.dims.expr import VALUE
+from foreshape.engine.calling import apply_rule
+from foreshape.engine.evaluating import Evaluator
+from foreshape.engine.faults import Fault
+from foreshape.engine.inference import Inference
+from foreshape.errors import ForeshapeError, ShapeError
+from foreshape.graph import Call, Graph, Node
+from foreshape.types import INTEGER_RANGES, Tensor, Type
+
+_MARKER: Final = symbol("\0index", VALUE)
+
+
+class Lookup(NamedTuple):
+    """A node that reads one of its inputs as indices of unknown range."""
+
+    node: Node
+    position: int
+    limit: Dim | None  # the length of the axis that they address, where that is one axis
+    is_data: bool  # else they follow from constants and sizes
+
+    @property
+    def indices(self) -> str:
+        return self.node.inputs[self.position]
+
+
+class Review(NamedTuple):
+    faults: list[Fault]
+    unchecked: list[Lookup]  # they follow from constants and sizes, and could not be computed
+    assumptions: list[Assumption]  # about those that are data
+
+
+def review_indices(inference: Inference) -> Review:
+    review = Review([], [], [])
+    evaluator = inference.walk and Evaluator(inference.walk)
+    failed = {fault.node for fault in inference.faults}
+    for graph, types in {inference.graph: inference.types, **inference.bodies}.items():
+        for lookup in _lookups(graph, types):
+            if lookup.node in failed:
+                continue
+            if lookup.is_data:
+                within = "in range" if lookup.limit is None else f"below {lookup.limit}"
+                statement = f'the indices in "{lookup.indices}", which are data, are {within}'
+                review.assumptions.append(Assumption(statement, lookup.node))
+            elif not (
+                evaluator and graph is inference.graph and _decide(lookup, inference, evaluator, review)
+            ):
+                review.unchecked.append(lookup)
+    return review
+
+
+def _decide(lookup: Lookup, inference: Inference, evaluator: Evaluator, review: Review) -> bool:
+    """Compute the indices, and give them to the rule. False if that does not settle it."""
+    with inference.run:
+        array = evaluator.array(lookup.indices)
+    if array is None:
+        return False
+    node = lookup.node
+    inputs = [inference.types.get(name) for name in node.inputs]
+    inputs[lookup.position] = Tensor.from_array(array)
+    with Run() as run:
+        run.facts = inference.run.facts.copy()
+        run.facts.seniority = dict(run.facts.seniority)
+        try:
+            apply_rule(node.call, inputs)
+        except ShapeError as error:
+            review.faults.append(Fault(node, error.with_traceback(None), inference.graph, inputs))
+            return True
+    return not run.requirements
+
+
+def _lookups(graph: Graph, types: Mapping[str, Type]) -> Iterator[Lookup]:
+    unranged = {each for each in set(types.values()) if _is_unranged(each)}
+    fixed = {"", *graph.constants}  # the tensors that no input's data reaches
+    limits: dict[tuple[object, ...], list[Dim | None]] = {}
+    for node in graph.nodes if unranged else ():
+        operator, inputs = node.call.operator, [types.get(name) for name in node.inputs]
+        if operator is None or node.call.bodies:
+            continue
+        is_fixed = not operator.random and fixed.issuperset(node.inputs)
+        fixed.update(name for name in node.outputs if is_fixed or _has_exact_value(types.get(name)))
+        for position in [i for i, each in enumerate(inputs) if each in unranged]:
+            key = (node.call, position, *inputs)
+            if key not in limits:
+                limits[key] = _limits(node.call, inputs, position)
+            if limits[key]:
+                limit = next((each for each in limits[key] if each is not None), None)
+                yield Lookup(node, position, limit, node.inputs[position] not in fixed)
+
+
+def _is_unranged(each: Type) -> bool:
+    if not isinstance(each, Tensor) or each.shape is None or each.dtype not in INTEGER_RANGES:
+        return False
+    return each.value is None and each.span is None
+
+
+def _has_exact_value(each: Type | None) -> bool:
+    return isinstance(each, Tensor) and each.value is not None and all(map(is_exact, each.formulas))
+
+
+def _limits(call: Call, inputs: list[Type | None], position: int) -> list[Dim | None]:
+    """For each thing that the rule requires of the elements of an input, the length that it bounds them by."""
+    given = inputs[position]
+    assert isinstance(given, Tensor)
+    marked = Tensor(given.dtype, given.shape, span=(_MARKER, _MARKER))
+    with Run() as run:
+        try:
+            apply_rule(call, [*inputs[:position], marked, *inputs[position + 1 :]])
+        except ForeshapeError:
+            return []
+    options = (options_of(each.condition) for each in run.requirements)
+    bounds = [[option for option in each if _MARKER.atom in option.symbols] for each in options]
+    return [_limit_in(each[0]) if len(each) == 1 else None for each in bounds if each]
+
+
+def _limit_in(bound: Comparison) -> Dim | None:
+    limit = bound.expr + _MARKER + 1
+    is_upper = isinstance(limit, int) or _MARKER.atom not in limit.symbols
+    return limit if bound.relation == NONNEGATIVE and is_upper else None
