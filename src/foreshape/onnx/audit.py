@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
@@ -74,12 +75,12 @@ class Audit:
             if claim.dtype != UNKNOWN_DTYPE or claim.shape is not None:
                 self._refute("dtype", name, f"it is said to be {claim}, and is {_described(real)}")
             return False
-        actual = Tensor.from_array(real, keep_value=False)
-        wrong_dtype = claim.dtype not in (UNKNOWN_DTYPE, actual.dtype)
+        wrong_dtype = claim.dtype not in (UNKNOWN_DTYPE, _dtype_name(real.dtype))
         if wrong_dtype or (claim.shape is not None and len(claim.shape) != real.ndim):
-            self._refute(
-                "dtype" if wrong_dtype else "rank", name, f"it is said to be {claim}, and is {actual}"
-            )
+            kind = "dtype" if wrong_dtype else "rank"
+            self._refute(kind, name, f"it is said to be {claim}, and is {_described(real)}")
+            if claim.shape and real.shape == (0,):  # all that a loop of no turns shows is that it took none
+                self._compare("size", name, "axis 0", claim.shape[0], 0)
             return False
         for axis, (said, size) in enumerate(zip(claim.sizes(), real.shape)):
             if said != size and axis not in ragged:
@@ -186,6 +187,11 @@ class Audit:
             except ZeroDivisionError:
                 self._evaluated[said] = None
         return self._evaluated[said]
+
+
+@cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return Tensor.from_array(np.empty(0, dtype), keep_value=False).dtype
 
 
 def _agree(expected: float, number: _Number) -> bool:

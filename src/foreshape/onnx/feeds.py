@@ -19,7 +19,7 @@ Feeds: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 def read_feeds(feeds: Feeds, inference: Inference) -> dict[str, Any]:
     """One value for each input that has no default."""
     inputs = inference.graph.inputs
-    required = [name for name in inputs if name not in getattr(inference.graph, "defaults", ())]
+    required = [name for name in inputs if name not in inference.graph.defaults]
     given = feeds if isinstance(feeds, Mapping) else _load(Path(feeds))
     if not isinstance(given, Mapping):
         if len(required) != 1:

@@ -98,7 +98,7 @@ class _Search:
 def make_feeds(inference: Inference, sizes: Mapping[str, int], *, seed: int = 0) -> dict[str, Any]:
     """An array for each input, at these values of the free sizes. An input with a default keeps it."""
     generator = np.random.default_rng(seed)
-    defaults = getattr(inference.graph, "defaults", ())
+    defaults = inference.graph.defaults
     return {
         name: _made_up(name, inference.types[name].map(lambda size: substitute(size, sizes)), generator)
         for name in inference.graph.inputs

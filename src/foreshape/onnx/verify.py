@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from onnx import ModelProto
 
@@ -18,7 +18,10 @@ from foreshape.onnx.feeds import Feeds, read_feeds, sizes_of
 from foreshape.onnx.reading import OnnxGraph
 from foreshape.onnx.runtime import Refusal, Session
 from foreshape.onnx.sampling import bound_at, make_feeds, sample_sizes
+from foreshape.onnx.weights import with_weights
 from foreshape.types import Type
+
+MAX_SHOWN: Final = 8  # contradictions, in a repr
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,14 @@ class Trial:
     def passed(self) -> bool:
         return self.refusal is None and not self.contradictions
 
+    @property
+    def verdict(self) -> str:
+        if self.refusal is not None:
+            return "onnxruntime refused it"
+        return f"tensors: {self.tensors:,}, wrong claims: {len(self.contradictions):,}"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Verification:
     """True where every run ran, and contradicted nothing."""
 
@@ -50,8 +59,18 @@ class Verification:
     def contradictions(self) -> list[Contradiction]:
         return [each for trial in self.trials for each in trial.contradictions]
 
+    @property
+    def verdict(self) -> str:
+        if self.contradictions:
+            return "Some claims are wrong."
+        return "Every claim holds." if self.passed else "Not verified: onnxruntime refused a run."
+
     def __bool__(self) -> bool:
         return self.passed
+
+    def __repr__(self) -> str:
+        runs = [f"at {trial.sizes}: {trial.refusal or trial.verdict}" for trial in self.trials]
+        return "\n  ".join([self.verdict, *runs, *map(str, self.contradictions[:MAX_SHOWN])])
 
 
 def verify_model(
@@ -71,7 +90,7 @@ def verify_model(
         raise UsageError("the model declares the type of no tensor, so there is no annotation to check")
     cases = [read_feeds(each, inference) for each in feeds] or _sampled(inference, runs, seed)
     input_sizes = [sizes_of(case, inference) for case in cases]
-    session = Session(model, [*claims, *graph.defaults], folder=graph.folder, inputs=graph.inputs)
+    session = Session(with_weights(model), [*claims, *graph.defaults], folder=graph.folder, inputs=graph.inputs)
     trials = []
     for case, sizes in zip(cases, input_sizes):
         try:
@@ -88,7 +107,7 @@ def verify_model(
 def _sampled(inference: Inference, runs: int, seed: int) -> list[dict[str, Any]]:
     if runs < 1 or seed < 0:
         raise UsageError("the number of runs must be at least 1, and the seed at least 0")
-    samples = sample_sizes(inference, runs, seed=seed)
+    samples = sample_sizes(inference.raise_faults(), runs, seed=seed)
     if not samples:
         raise ModelError(
             "found no small sizes that meet the model's requirements; give sizes, or inputs of your own"

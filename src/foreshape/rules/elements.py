@@ -48,7 +48,7 @@ def _fit_integer(element: Dim, dtype: str) -> Dim | None:
         return element
     if dtype != "int32" or abs(element.constant) >= 1 << 30:
         return None
-    assume(f"{element} is below 2**31, so that int32 holds it")
+    assume(f"{element} is below 2**31, so that int32 holds it", at_least(high, element))
     return element
 
 

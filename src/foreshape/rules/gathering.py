@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from foreshape.dims import Dim, any_of, at_least, equal, proves, require, unify
+from foreshape.dims import Dim, any_of, at_least, equal, proves, require
 from foreshape.errors import ShapeError, Undecided
 from foreshape.rules.values import normalize_axis, picked
 from foreshape.types import Tensor
@@ -61,8 +61,6 @@ def gather_points(x: Tensor, indices: Tensor, batch_rank: int = 0) -> Tensor:
         raise Undecided("the number of coordinates is not a fixed number")
     if batch_rank + depth > x.rank or batch_rank > len(points):
         raise ShapeError(f"{depth} coordinates after {batch_rank} batch axes do not fit {x}")
-    for axis in range(batch_rank):
-        points[axis] = unify(points[axis], x.dims[axis], "batch sizes differ")
-    if depth == 1:
+    if depth == 1:  # onnxruntime runs batches of unequal sizes, so those are not required to agree
         require_in_range(indices, x.dims[batch_rank])
     return picked(x, (*points, *x.dims[batch_rank + depth :]), None)

@@ -112,5 +112,5 @@ def rely_on(real: Real, dtype: str) -> None:
     """List what must fit the mantissa, now that a whole number is being taken from this float."""
     if dtype == "float32":
         for size in real.limited:
-            if isinstance(size, Expr) and not proves(at_least(1 << 24, size)):
-                assume(f"{size} is below 2**24, so that float32 holds it")
+            if isinstance(size, Expr) and not proves(fits := at_least(1 << 24, size)):
+                assume(f"{size} is below 2**24, so that float32 holds it", fits)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, Final
 
 from foreshape.axes import AxisMap
 from foreshape.dims import at_least, product, proves
@@ -11,6 +11,8 @@ from foreshape.rules import elements
 from foreshape.rules.elements import Compute
 from foreshape.rules.values import computed, filled, normalize_axes, steps_of, strided, uniform
 from foreshape.types import FLOATS, Element, Shape, Tensor
+
+MAX_COMBINED: Final = 8  # formulas; more are data, whose sum or greatest is better off with one name
 
 
 @lru_cache(1024)
@@ -29,7 +31,7 @@ def reduce(x: Tensor, axes: Iterable[int] | None, keep: bool, combine: Compute |
     selects = combine in (elements.minimum, elements.maximum)
     if combine is None or (x.dtype in FLOATS and not selects):  # a float sum depends on its order
         return Tensor(x.dtype, shape)
-    if x.value:
+    if x.value and len(x.formulas) <= MAX_COMBINED:
         return _combine_elements(x, reduced, shape, combine)
     if x.span is None:
         return Tensor(x.dtype, shape)

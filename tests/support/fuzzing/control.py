@@ -97,6 +97,8 @@ def scan(b):
     x, start = b.pick(1, 4, FLOAT), b.pick(dtype=FLOAT)
     axis, inner = b.axis(x.rank), _inner(b)
     at = axis % x.rank
+    pads = [int(i == at) for i in range(2 * x.rank)]  # a Scan of no turns crashes onnxruntime
+    x = Value(b.node("Pad", x, pads), FLOAT, replaced(x.shape, at, Size(most(x.shape[at]) + 1)))
     state = Value(inner.name(), FLOAT, start.shape)
     item = Value(inner.name(), FLOAT, x.shape[:at] + x.shape[at + 1 :])
     inner.pool += [state, item]

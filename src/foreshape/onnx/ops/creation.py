@@ -44,7 +44,7 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     try:
         return arange(dtype, start.item(), limit.item(), delta.item())
     except Undecided:
-        return Tensor(dtype, (unknown("the ends of a range are data", "range"),))
+        return Tensor(dtype, (unknown("no formula gives the ends of a range", "range"),))
 
 
 @op("RandomNormal", "RandomUniform", random=True)

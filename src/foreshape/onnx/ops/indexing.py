@@ -22,8 +22,8 @@ def _is_beyond(bound: Dim, size: Dim) -> bool:
         return False
     if isinstance(size, int):
         return abs(bound) > size
-    if abs(bound) < 1 << 62 and not proves(at_least(_INT32_MAX, size)):
-        assume(f"{size} is below 2**31, so that a bound of {bound} is past its end")
+    if abs(bound) < 1 << 62 and not proves(fits := at_least(_INT32_MAX, size)):
+        assume(f"{size} is below 2**31, so that a bound of {bound} is past its end", fits)
     return True
 
 

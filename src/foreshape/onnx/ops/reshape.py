@@ -44,7 +44,7 @@ def reshape_(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
         for axis, size in enumerate(target):
             if axis != inferred and not proves(filled := at_least(size, 1)):
                 if allowzero or not (stated[axis] == 0 or axis >= len(x.shape or ()) or size == x.dims[axis]):
-                    assume(f"{size} is not 0, beside a -1 in a Reshape")
+                    assume(f"{size} is not 0, beside a -1 in a Reshape", filled)
                 else:
                     require(filled, "a -1 cannot be worked out beside a size of 0", size)
     return reshape(x, target, inferred)
@@ -65,7 +65,7 @@ def _meant(x: Tensor, axis: int, size: Dim, allowzero: int, inferred: int | None
     if size in (0, copied):
         return copied
     if _empties(size, x.shape):
-        assume(f"{size} is not 0, which a Reshape would read as 'copy'")
+        assume(f"{size} is not 0, which a Reshape would read as 'copy'", unequal(size, 0))
         return size
     return choose(unequal(size, 0), size, copied)
 

@@ -29,7 +29,7 @@ def _scaled(size: Dim, scale: Element | None) -> Dim:
     if scale == 1 and not isinstance(size, int):
         return size
     if scale is None:
-        return unknown("the scales are data", "resized")
+        return unknown("no formula gives the scales", "resized")
     product = _float32(elements.multiply(_as_float32(size), scale))
     whole = None if product is None else elements.cast(product, "float32", "int64")
     if isinstance(whole, Dim):
@@ -74,6 +74,9 @@ def resize(
         target = list(map(_scaled, source, given.value or [None] * len(source)))
     elif keep_aspect_ratio_policy == "stretch":
         target = list(given.value)
+    elif min(axes, default=0) < 0:
+        cause = "onnxruntime and the spec differ on an aspect ratio kept along a negative axis"
+        target = [unknown(cause, "resized") for _ in source]
     else:
         target = _keeping_aspect(source, given.value, keep_aspect_ratio_policy)
     for axis, size in zip(resized, target):

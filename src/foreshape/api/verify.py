@@ -1,0 +1,46 @@
+"""`fs.verify`: hold what is said of an ONNX model against onnxruntime."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from foreshape.engine.inference import infer_graph, override_inputs
+from foreshape.errors import UsageError
+from foreshape.onnx.feeds import Feeds
+from foreshape.onnx.files import load_model
+from foreshape.onnx.reading import read_model
+from foreshape.onnx.verify import Verification, verify_model
+
+
+def verify(
+    model: str | os.PathLike[str] | ModelProto,
+    *,
+    dims: Mapping[str, int | str] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    assume: Sequence[str] = (),
+    freeze: bool = False,
+    feeds: Feeds | Sequence[Feeds] = (),
+    runs: int = 3,
+    seed: int = 0,
+    annotations: bool = False,
+) -> Verification:
+    """Run a model in onnxruntime, and hold every claim against what comes out.
+
+    It runs on `feeds`, which are arrays by input name, an .npz or .npy file, or a list of those; or else on
+    made-up inputs at `runs` sizes that meet its requirements. `annotations` holds the types that the model
+    declares in place of those inferred. The other arguments are those of `infer`.
+    """
+    if isinstance(model, str | os.PathLike):
+        model, folder = load_model(model), Path(model).parent
+    elif isinstance(model, ModelProto):
+        folder = None
+    else:
+        raise UsageError(f"cannot verify a {type(model).__name__}; give a ModelProto or an ONNX file's path")
+    graph = read_model(model, folder=folder, freeze=freeze)
+    override_inputs(graph, inputs or {})
+    cases = feeds if isinstance(feeds, list | tuple) else [feeds]
+    inference = infer_graph(graph, dims, assume)
+    return verify_model(model, inference, feeds=cases, runs=runs, seed=seed, annotations=annotations)

@@ -1,0 +1,119 @@
+"""A long run, which survives crashes of onnxruntime and resumes from its log.
+
+PYTHONPATH=tests python -m support.fuzzing run 100000 fuzz.jsonl
+PYTHONPATH=tests python -m support.fuzzing show 1234
+"""
+
+import json
+import multiprocessing
+import resource
+import signal
+from collections import Counter
+from pathlib import Path
+
+import click
+from onnx import printer
+
+import foreshape as fs
+from support.fuzzing.models import random_model
+from support.fuzzing.trial import Outcome, infer_alone, try_seed
+
+CPU_SECONDS = 3  # for one graph
+MEMORY = 4 << 30
+
+
+@click.group()
+def main():
+    """Hold foreshape against onnxruntime on random graphs."""
+
+
+@main.command()
+@click.argument("count", type=int)
+@click.argument("log", type=click.Path(path_type=Path))
+@click.option("--first", default=0, help="The first seed.")
+def run(count, log, first):
+    """Try COUNT seeds, less those that LOG already holds. The exit status is 1 if anything was found."""
+    log.touch()
+    done = {each["seed"] for each in _records(log)}
+    seeds = [seed for seed in range(first, first + count) if seed not in done]
+    try_seed(0)  # so that each new worker finds everything imported
+    position = multiprocessing.RawValue("q", 0)
+    while _exit_code(_work, seeds, position, log):
+        seed = seeds[position.value]
+        ours = _exit_code(infer_alone, seed)
+        _append(log, seed, Outcome(findings=(f"inference ends with {ours}",) if ours else ()), crashed=True)
+        position.value += 1
+    raise SystemExit(_report(_records(log)))
+
+
+@main.command()
+@click.argument("seed", type=int)
+def show(seed):
+    """Print the model of one seed, what is inferred of it, and what was found."""
+    model = random_model(seed)
+    click.echo(printer.to_text(model))
+    result = fs.infer(model, strict=False)
+    for name in result.inference.graph.producers:
+        click.echo(f"{name}: {result[name]} {getattr(result[name], 'value', None) or ''}")
+    for each in (*result.inference.run.requirements, *result.assumptions, *try_seed(seed).findings):
+        click.echo(each)
+
+
+def _exit_code(function, *arguments):
+    """Of a process that calls the function, within the limits."""
+
+    def limited():
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        function(*arguments)
+
+    process = multiprocessing.get_context("fork").Process(target=limited)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def _work(seeds, position, log):
+    for seed in seeds[position.value :]:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        try:
+            outcome = try_seed(seed)
+        except Exception as error:
+            outcome = Outcome(findings=(f"raised {type(error).__name__}: {error}",))
+        _append(log, seed, outcome)
+        position.value += 1
+
+
+def _append(log, seed, outcome, crashed=False):
+    with log.open("a") as file:
+        file.write(json.dumps({"seed": seed, "crashed": crashed, **outcome._asdict()}) + "\n")
+
+
+def _records(log):
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def _report(records):
+    totals = Counter()
+    for each in records:
+        totals.update(
+            {
+                "graphs": 1,
+                "graphs that onnxruntime ran": bool(each["runs"]),
+                "graphs that crashed or hung it": each["crashed"],
+                "runs": each["runs"],
+                "runs outside the promise": each["excused"],
+                "tensors held": each["tensors"],
+                "graphs with a finding": bool(each["findings"]),
+            }
+        )
+        for finding in each["findings"][:1]:
+            click.echo(f"seed {each['seed']}: {finding}")
+    for name, total in totals.items():
+        click.echo(f"{total:>12,} {name}")
+    return int(bool(totals["graphs with a finding"]))
+
+
+if __name__ == "__main__":
+    main()
