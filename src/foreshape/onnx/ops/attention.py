@@ -9,7 +9,7 @@ from foreshape.rules.values import normalize_axis, with_size
 from foreshape.types import Shape, Tensor
 
 
-def _by_head(x: Tensor, rank: int, heads: int, what: str) -> Shape:
+def by_head(x: Tensor, rank: int, heads: int, what: str) -> Shape:
     """[batch, heads, length, head size], from that or from [batch, length, heads * head size]."""
     if rank == 4:
         return x.of_rank(4, what)
@@ -22,14 +22,14 @@ def _by_head(x: Tensor, rank: int, heads: int, what: str) -> Shape:
     )
 
 
-def _extended(past: Tensor | None, new: Shape, what: str) -> Shape:
+def extended(past: Tensor | None, new: Shape, what: str) -> Shape:
     if past is None:
         return new
     length = past.of_rank(4, what)[2]
     return with_size(matched(past, with_size(new, 2, length), what), 2, length + new[2])
 
 
-def _attend(query: Shape, key: Shape, value: Shape) -> tuple[Shape, Shape, Shape]:
+def attend(query: Shape, key: Shape, value: Shape) -> tuple[Shape, Shape, Shape]:
     """The shapes of the output, the key and the value, each by head."""
     batch = unify(unify(query[0], key[0], "batch sizes differ"), value[0], "batch sizes differ")
     heads = unify(key[1], value[1], "the key and the value differ in heads")
@@ -47,12 +47,12 @@ def attention(
     q_num_heads: int = 0, kv_num_heads: int = 0,
 ) -> list[Tensor]:  # fmt: skip
     rank = next((each for each in (q, k, v) if each.shape is not None), q).rank
-    output, key, value = _attend(
-        _by_head(q, rank, q_num_heads, "the query"),
-        _by_head(k, rank, kv_num_heads, "the key"),
-        _by_head(v, rank, kv_num_heads, "the value"),
+    output, key, value = attend(
+        by_head(q, rank, q_num_heads, "the query"),
+        by_head(k, rank, kv_num_heads, "the key"),
+        by_head(v, rank, kv_num_heads, "the value"),
     )
-    key, value = _extended(past_key, key, "past_key"), _extended(past_value, value, "past_value")
+    key, value = extended(past_key, key, "past_key"), extended(past_value, value, "past_value")
     batch, heads, length, size = output
     dtype = common_dtype(q, k)
     return [
@@ -66,7 +66,7 @@ def attention(
 @op("ai.onnx.preview::FlexAttention")
 def flex_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Its subgraphs must keep the shape of the scores, so they do not bear on the output."""
-    output, _, _ = _attend(q.of_rank(4, "the query"), k.of_rank(4, "the key"), v.of_rank(4, "the value"))
+    output, _, _ = attend(q.of_rank(4, "the query"), k.of_rank(4, "the key"), v.of_rank(4, "the value"))
     return Tensor(common_dtype(q, k, v), output)
 
 
@@ -75,9 +75,9 @@ def linear_attention(
     q: Tensor, k: Tensor, v: Tensor, past: Tensor | None = None, *_: Tensor | None,
     q_num_heads: int, kv_num_heads: int, v_num_heads: int = 0,
 ) -> list[Tensor]:  # fmt: skip
-    batch, _heads, length, key_size = _by_head(q, 3, q_num_heads, "the query")
+    batch, _heads, length, key_size = by_head(q, 3, q_num_heads, "the query")
     batch, length, _width = matched(k, (batch, length, kv_num_heads * key_size), "the key")
-    value_batch, heads, value_length, value_size = _by_head(v, 3, v_num_heads or kv_num_heads, "the value")
+    value_batch, heads, value_length, value_size = by_head(v, 3, v_num_heads or kv_num_heads, "the value")
     batch, length = (
         unify(batch, value_batch, "batch sizes differ"),
         unify(length, value_length, "lengths differ"),

@@ -14,7 +14,7 @@ from foreshape.types import Shape, Tensor
 CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
 
 
-def _sizes(shape: Tensor, count: int, what: str) -> Shape:
+def sizes_in(shape: Tensor, count: int, what: str) -> Shape:
     """The elements of an input that holds so many sizes."""
     if shape.value is None:
         return tuple([unknown(f"{what} is data") for _ in range(count)])
@@ -58,7 +58,7 @@ def affine_grid(theta: Tensor, size: Tensor) -> Tensor:
         return Tensor(theta.dtype)
     if axes not in (2, 3):
         raise ShapeError(f"a grid has two or three axes, not {axes}")
-    batch, _, *space = _sizes(size, axes + 2, "the size")
+    batch, _, *space = sizes_in(size, axes + 2, "the size")
     batch = matched(theta, (batch, axes, axes + 1), "theta")[0]
     return Tensor(theta.dtype, (batch, *space, axes))
 
@@ -70,7 +70,7 @@ def max_unpool(
 ) -> Tensor:  # fmt: skip
     source = matched(indices, x.of_rank(len(kernel_shape) + 2), "the indices")
     if output_shape is not None:
-        return Tensor(x.dtype, _sizes(output_shape, len(source), "output_shape"))
+        return Tensor(x.dtype, sizes_in(output_shape, len(source), "output_shape"))
     windows = read_windows(kernel_shape, strides, (), pads, "NOTSET")
     space = [window.spread(size) for size, window in zip(source[2:], windows)]
     for size in space:
@@ -89,7 +89,7 @@ def col2im(
     pads: Ints = (),
 ) -> Tensor:
     axes = len(image_shape.elements if image_shape.value is not None else block_shape.elements)
-    image, block = _sizes(image_shape, axes, "image_shape"), _sizes(block_shape, axes, "block_shape")
+    image, block = sizes_in(image_shape, axes, "image_shape"), sizes_in(block_shape, axes, "block_shape")
     batch, rows, columns = x.of_rank(3)
     windows = read_windows(block, strides, dilations, pads, "NOTSET")
     blocks = product(window.count(size) for size, window in zip(image, windows))
@@ -119,7 +119,7 @@ def deform_conv(
 def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Ints = ()) -> Tensor:
     sizes: list[Dim] = list(x.dims if axes or shape.value is None else x.of_rank(len(shape.value)))
     changed = normalize_axes(axes, len(sizes)) or range(len(sizes))
-    for axis, size in zip(changed, _sizes(shape, len(changed), "the shape")):
+    for axis, size in zip(changed, sizes_in(shape, len(changed), "the shape")):
         sizes[axis] = size
     return Tensor(x.dtype, sizes)
 

@@ -1,0 +1,41 @@
+"""Operators that onnxruntime serves in the default domain, though no opset from 7 on has them."""
+
+from foreshape.dims import at_least, require
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.arguments import Ints
+from foreshape.onnx.ops.indexing import slice_
+from foreshape.onnx.ops.normalization import layer_normalization
+from foreshape.registry import op
+from foreshape.types import Tensor, Type
+
+op("DynamicSlice", needs=(1, 2, 3), carries=True)(slice_)
+
+
+@op("Affine", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
+def scaled(x: Tensor) -> Tensor:
+    return x.bare
+
+
+@op("MemcpyFromHost", "MemcpyToHost", carries=True)
+def copy(x: Type) -> Type:
+    return x
+
+
+@op("SimplifiedLayerNormalization", optional_outputs=True)
+def simplified_layer_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, stash_type: int = 1, outputs: int
+) -> list[Tensor]:
+    y, *statistics = layer_normalization(x, scale, axis=axis, stash_type=stash_type, outputs=outputs)
+    return [y.with_dtype(scale.dtype), *statistics]
+
+
+@op("Crop")
+def crop(x: Tensor, *, border: Ints, scale: Ints = ()) -> Tensor:
+    """`border` is left, top, right and bottom; `scale` is the height and width to keep."""
+    if len(border) != 4 or len(scale) not in (0, 2):
+        raise ShapeError("border must hold four sizes, and scale two")
+    batch, channels, *space = x.of_rank(4)
+    inside = [space[0] - border[1] - border[3], space[1] - border[0] - border[2]]
+    for size, left in zip(space, inside):
+        require(at_least(left, 0), "the borders are wider than the image", size)
+    return Tensor(x.dtype, (batch, channels, *(scale or inside)))

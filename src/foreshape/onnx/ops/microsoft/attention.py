@@ -1,0 +1,158 @@
+"""Multi-head attention, with or without its input projection."""
+
+from foreshape.dims import Dim, any_of, at_least, equal, require, unify, unknown
+from foreshape.errors import ShapeError
+from foreshape.onnx.ops.arguments import Ints
+from foreshape.onnx.ops.attention import attend, by_head, extended
+from foreshape.onnx.ops.microsoft.binding import contrib, kept
+from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.matching import matched, quotient
+from foreshape.types import Shape, Tensor
+
+
+def _require_fitting(mask: Tensor | None, bias: Tensor | None, scores: Shape) -> None:
+    """`scores` is [batch, heads, queries, keys]. A mask of one axis holds lengths, in one of several ways."""
+    batch, _, queries, keys = scores
+    if mask is not None and mask.shape is not None and mask.rank == 2:
+        rows, columns = mask.shape
+        for size, wanted in ((rows, batch), (columns, keys)):
+            require(any_of(equal(size, wanted), equal(columns, 1)), "the mask does not fit", size, wanted)
+    elif mask is not None and mask.shape is not None and mask.rank == 3:
+        matched(mask, (batch, queries, keys), "the mask")
+    if bias is not None and bias.shape is not None:
+        require_stretches(bias.of_rank(4, "attention_bias")[:2], scores[:2], "attention_bias")
+        matched(bias, (*bias.shape[:2], queries, keys), "attention_bias")
+
+
+def project(x_width: Dim, weights: Tensor, hidden_sizes: Ints) -> Shape:
+    """The widths of the query, the key and the value, which one weight makes side by side."""
+    rows, columns = weights.of_rank(2, "the weights")
+    unify(x_width, rows, "contracted sizes differ")
+    if not hidden_sizes:
+        return (quotient(columns, 3, "the weights must hold three equal parts"),) * 3
+    if len(hidden_sizes) != 3:
+        raise ShapeError(f"qkv_hidden_sizes must hold three sizes, not {list(hidden_sizes)}")
+    unify(columns, sum(hidden_sizes), "qkv_hidden_sizes do not add up to the weights' columns")
+    return hidden_sizes
+
+
+@contrib("Attention", optional_outputs=True)
+def attention(
+    x: Tensor, weights: Tensor, bias: Tensor | None = None, mask: Tensor | None = None,
+    past: Tensor | None = None, attention_bias: Tensor | None = None, *_: Tensor | None,
+    num_heads: int, qkv_hidden_sizes: Ints = (), past_present_share_buffer: int = 0,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The cache holds keys and values together: [2, batch, heads, length, head size]."""
+    batch, length, x_width = x.of_rank(3)
+    widths = project(x_width, weights, qkv_hidden_sizes)
+    matched(bias, (sum(widths),), "the bias")
+    size = quotient(widths[1], num_heads, "the number of heads must divide the width of the key")
+    output = Tensor(x.dtype, (batch, length, widths[2]))
+    cached = 0 if past is None else past.of_rank(5, "past")[3]
+    present = matched(past, (2, batch, num_heads, cached, size), "past")
+    if past_present_share_buffer and past is not None:
+        return output, Tensor(x.dtype, present)
+    _require_fitting(mask, attention_bias, (batch, num_heads, length, cached + length))
+    return output, Tensor(x.dtype, (*present[:3], cached + length, present[4]))
+
+
+contrib("DecoderMaskedSelfAttention", optional_outputs=True)(attention)
+
+
+@contrib("QAttention", optional_outputs=True)
+def quantized_attention(
+    x: Tensor, weights: Tensor, bias: Tensor, x_scale: Tensor, weight_scale: Tensor,
+    mask: Tensor | None = None, x_zero: Tensor | None = None, weight_zero: Tensor | None = None,
+    past: Tensor | None = None, *, num_heads: int, past_present_share_buffer: int = 0,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    return attention(
+        x.with_dtype(bias.dtype), weights, bias, mask, past,
+        num_heads=num_heads, past_present_share_buffer=past_present_share_buffer,
+    )  # fmt: skip
+
+
+@contrib("QOrderedAttention")
+def ordered_attention(x: Tensor, *_: Tensor | None, qkv_hidden_sizes: Ints = ()) -> Tensor:
+    batch, length, x_width = x.of_rank(3)
+    return Tensor(x.dtype, (batch, length, qkv_hidden_sizes[-1] if qkv_hidden_sizes else x_width))
+
+
+@contrib("LongformerAttention", "QOrderedLongformerAttention")
+def longformer_attention(x: Tensor, *_: Tensor | None, window: int) -> Tensor:
+    shape = x.of_rank(3)
+    quotient(shape[1], 2 * window, "the length must be a multiple of twice the window")
+    return Tensor(x.dtype, shape)
+
+
+def _unpacked(x: Tensor, heads: int, parts: int, what: str) -> Shape:
+    """By head, from [batch, length, heads, parts, head size]."""
+    batch, length, _, _, size = x.of_rank(5, what)
+    matched(x, (batch, length, heads, parts, size), what)
+    return batch, heads, length, size
+
+
+def _heads(q: Tensor, k: Tensor | None, v: Tensor | None, heads: int) -> tuple[Shape, Shape, Shape]:
+    """The query, the key and the value by head, however they are packed."""
+    if k is None:
+        if q.shape is not None and q.rank == 3:
+            batch, _, length, size = by_head(q, 3, 3 * heads, "the query")
+            return ((batch, heads, length, size),) * 3
+        if q.shape is None:
+            batch, length, size = q.of_rank(3, "the query")
+            return ((batch, heads, length, size),) * 3
+        return (_unpacked(q, heads, 3, "the query"),) * 3
+    query = by_head(q, 3, heads, "the query")
+    if v is None:
+        return query, *(_unpacked(k, heads, 2, "the key"),) * 2
+    rank = 4 if 4 in (len(k.shape or ()), len(v.shape or ())) else 3
+    return query, by_head(k, rank, heads, "the key"), by_head(v, rank, heads, "the value")
+
+
+def _multi_head(
+    q: Tensor, k: Tensor | None, v: Tensor | None, past: tuple[Tensor | None, Tensor | None],
+    filled: Tensor | None, heads: int,
+) -> list[Tensor]:  # fmt: skip
+    """The output, both caches and the scores. With `filled`, the caches are buffers filled that far."""
+    (batch, _, length, size), key, value = attend(*_heads(q, k, v, heads))
+    if filled is None or past[0] is None:
+        caches = extended(past[0], key, "past_key"), extended(past[1], value, "past_value")
+        total = caches[0][2]
+    else:
+        caches = past[0].of_rank(4, "past_key"), kept(past[1]).of_rank(4, "past_value")
+        total = unknown("past_sequence_length is data") if filled.value is None else filled.item() + key[2]
+        require(at_least(total, 0), "past_sequence_length is negative", total)
+    shapes = (batch, length, heads * size), *caches, (batch, heads, length, total)
+    return [Tensor(q.dtype, shape) for shape in shapes]
+
+
+@contrib("MultiHeadAttention", needs=(8,), optional_outputs=True)
+def multi_head_attention(
+    q: Tensor, k: Tensor | None = None, v: Tensor | None = None, bias: Tensor | None = None,
+    mask: Tensor | None = None, attention_bias: Tensor | None = None,
+    past_key: Tensor | None = None, past_value: Tensor | None = None, filled: Tensor | None = None,
+    indirection: Tensor | None = None, *, num_heads: int,
+) -> list[Tensor]:  # fmt: skip
+    outputs = _multi_head(q, k, v, (past_key, past_value), filled, num_heads)
+    if filled is None:
+        _require_fitting(mask, attention_bias, outputs[3].dims)
+    return outputs
+
+
+@contrib("DecoderMaskedMultiHeadAttention", needs=(7,), optional_outputs=True)
+def decoder_masked_multi_head_attention(
+    q: Tensor, k: Tensor | None = None, v: Tensor | None = None, mask: Tensor | None = None,
+    attention_bias: Tensor | None = None, past_key: Tensor | None = None, past_value: Tensor | None = None,
+    filled: Tensor | None = None, *_: Tensor | None, num_heads: int, past_present_share_buffer: int = 0,
+) -> list[Tensor]:  # fmt: skip
+    return _multi_head(
+        q, k, v, (past_key, past_value), filled if past_present_share_buffer else None, num_heads
+    )
+
+
+@contrib("DecoderAttention", optional_outputs=True)
+def decoder_attention(q: Tensor, *_: Tensor | None, num_heads: int) -> list[Tensor]:
+    """Flags that are inputs choose between the key, the cache and both, so the caches' length is data."""
+    length, batch, hidden = q.of_rank(3, "the query")
+    size = quotient(hidden, num_heads, "the number of heads must divide the width of the query")
+    cache = Tensor(q.dtype, (batch, num_heads, unknown("flags decide what is cached"), size))
+    return [Tensor(q.dtype, (length, batch, hidden)), cache, cache]

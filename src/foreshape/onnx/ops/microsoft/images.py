@@ -1,0 +1,94 @@
+"""Convolutions and pools: fused, quantised, and with the channels last."""
+
+from typing import Any
+
+from foreshape.dims import unknown
+from foreshape.onnx.ops.arguments import is_known, numbers
+from foreshape.onnx.ops.microsoft.binding import contrib, standard
+from foreshape.onnx.ops.vision import sizes_in
+from foreshape.rules.matching import matched, require_rank_from
+from foreshape.types import Tensor
+
+
+def channels_to_front(x: Tensor) -> Tensor:
+    require_rank_from(x, 2)
+    return Tensor(x.dtype, x.shape and (x.shape[0], x.shape[-1], *x.shape[1:-1]))
+
+
+def channels_to_back(x: Tensor) -> Tensor:
+    require_rank_from(x, 2)
+    return Tensor(x.dtype, x.shape and (x.shape[0], *x.shape[2:], x.shape[1]))
+
+
+def on_image(
+    op_type: str, x: Tensor, /, *others: Tensor | None, channels_last: int = 0, **attributes: Any
+) -> Tensor:
+    """An operator of ai.onnx, on an image in either layout. The other inputs keep theirs."""
+    if not channels_last:
+        return standard(op_type, x, *others, **attributes)
+    return channels_to_back(standard(op_type, channels_to_front(x), *others, **attributes))
+
+
+@contrib("FusedConv")
+def fused_conv(
+    x: Tensor, w: Tensor, b: Tensor | None = None, residual: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    y = on_image("Conv", x, w, b, **attributes)
+    return Tensor(y.dtype, y.shape and matched(residual, y.shape, "the residual"))
+
+
+@contrib("NhwcFusedConv")
+def nhwc_fused_conv(*inputs: Any, **attributes: Any) -> Tensor:
+    return fused_conv(*inputs, **attributes | {"channels_last": 1})
+
+
+@contrib("NhwcConv")
+def nhwc_conv(x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
+    """Of these operators, only this one has a weight with its channels last too."""
+    return nhwc_fused_conv(x, channels_to_front(w), b, **attributes)
+
+
+@contrib("QLinearConv")
+def qlinear_conv(x: Tensor, *others: Tensor | None, **attributes: Any) -> Tensor:
+    return on_image("QLinearConv", x, *others, **attributes)
+
+
+@contrib("ConvTransposeWithDynamicPads", needs=(2,))
+def conv_transpose_with_dynamic_pads(
+    x: Tensor, w: Tensor, pads: Tensor | None = None, b: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    if is_known(pads):
+        return standard("ConvTranspose", x, w, b, **attributes | {"pads": numbers(pads)})
+    y = standard("ConvTranspose", x, w, b, **attributes)
+    return Tensor(y.dtype, y.shape and (*y.shape[:2], *[unknown("the pads are data") for _ in y.shape[2:]]))
+
+
+@contrib("NhwcMaxPool")
+def nhwc_max_pool(x: Tensor, **attributes: Any) -> Tensor:
+    return on_image("MaxPool", x, **attributes | {"channels_last": 1})
+
+
+@contrib("MaxpoolWithMask")
+def max_pool_with_mask(x: Tensor, mask: Tensor, **attributes: Any) -> Tensor:
+    return standard("MaxPool", x, **attributes)
+
+
+@contrib("QLinearAveragePool")
+def qlinear_average_pool(x: Tensor, *_: Tensor | None, **attributes: Any) -> Tensor:
+    return on_image("AveragePool", x, **attributes)
+
+
+@contrib("QLinearGlobalAveragePool")
+def qlinear_global_average_pool(x: Tensor, *_: Tensor, channels_last: int = 0) -> Tensor:
+    return on_image("GlobalAveragePool", x, channels_last=channels_last)
+
+
+@contrib("GridSample")
+def grid_sample(x: Tensor, grid: Tensor) -> Tensor:
+    return standard("GridSample", x, grid)
+
+
+@contrib("CropAndResize", needs=(3,))
+def crop_and_resize(x: Tensor, rois: Tensor, images: Tensor, size: Tensor) -> Tensor:
+    height, width = sizes_in(size, 2, "crop_size")
+    return standard("RoiAlign", x, rois, images, output_height=height, output_width=width)

@@ -1,0 +1,98 @@
+"""The two domains that onnxruntime moves operators into when it changes the layout of images."""
+
+from typing import Any, Final
+
+from foreshape.dims import ceil_divide, unknown
+from foreshape.onnx.ops.arguments import Ints
+from foreshape.onnx.ops.microsoft.binding import standard
+from foreshape.onnx.ops.microsoft.images import (
+    channels_to_back,
+    channels_to_front,
+    fused_conv,
+    on_image,
+    qlinear_average_pool,
+)
+from foreshape.registry import op
+from foreshape.rules.matching import require_rank_from
+from foreshape.rules.values import with_size
+from foreshape.types import Tensor
+
+BLOCKED: Final = "com.microsoft.nchwc::"
+CHANNELS_LAST: Final = "com.ms.internal.nhwc::"
+BLOCK_SIZES: Final = (8, 16)  # channels to a block, by the width of the processor's vectors
+
+
+def _bind(domain: str, name: str, **fixed: int) -> None:
+    @op(domain + name)
+    def relaid(x: Tensor, *others: Tensor | None, **attributes: Any) -> Tensor:
+        return on_image(name, x, *others, **attributes | fixed)
+
+
+for _name in ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"):
+    _bind(BLOCKED, _name)
+for _name in (
+    "AveragePool", "Conv", "ConvTranspose", "DepthToSpace", "GlobalAveragePool", "GlobalLpPool",
+    "GlobalMaxPool", "GridSample", "InstanceNormalization", "LRN", "LpPool", "QLinearConv", "SpaceToDepth",
+):  # fmt: skip
+    _bind(CHANNELS_LAST, _name, channels_last=1)
+
+op(BLOCKED + "Conv")(fused_conv)
+op(CHANNELS_LAST + "QLinearAveragePool")(qlinear_average_pool)
+
+
+@op(BLOCKED + "ReorderInput")
+def reorder_input(x: Tensor, *, channels_last: int = 0) -> Tensor:
+    """It pads the channels to whole blocks. The next convolution's weight tells how many that makes."""
+    require_rank_from(x, 2)
+    shape = (channels_to_front(x) if channels_last else x).shape
+    if shape is None:
+        return x.bare
+    low, high = (ceil_divide(shape[1], block) * block for block in BLOCK_SIZES)
+    cause = "the processor decides how far channels are padded"
+    channels = low if low == high else unknown(cause, "channels", low=low, high=high, same_for=(cause, low))
+    return Tensor(x.dtype, with_size(shape, 1, channels))
+
+
+@op(BLOCKED + "ReorderOutput")
+def reorder_output(x: Tensor, *, channels: int, channels_last: int = 0) -> Tensor:
+    require_rank_from(x, 2)
+    y = Tensor(x.dtype, x.shape and with_size(x.shape, 1, channels))
+    return channels_to_back(y) if channels_last else y
+
+
+@op(BLOCKED + "Upsample")
+def upsample(x: Tensor, *, scales: Ints) -> Tensor:
+    return Tensor(x.dtype, [size * scale for size, scale in zip(x.of_rank(len(scales)), scales)])
+
+
+@op(CHANNELS_LAST + "MaxPool", optional_outputs=True)
+def max_pool(x: Tensor, **attributes: Any) -> tuple[Tensor, Tensor]:
+    y = on_image("MaxPool", x, **attributes | {"channels_last": 1})
+    return y, y.with_dtype("int64")
+
+
+@op(CHANNELS_LAST + "MaxUnpool")
+def max_unpool(x: Tensor, indices: Tensor, shape: Tensor | None = None, **attributes: Any) -> Tensor:
+    if shape is not None:
+        return Tensor(x.dtype)
+    return on_image("MaxUnpool", x, Tensor(indices.dtype), **attributes | {"channels_last": 1})
+
+
+@op(CHANNELS_LAST + "BatchNormalization", optional_outputs=True)
+def batch_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
+) -> list[Tensor]:
+    return [on_image("BatchNormalization", x, scale, bias, mean, variance, channels_last=1), *[mean.bare] * 4]
+
+
+@op(CHANNELS_LAST + "QLinearConvTranspose")
+def qlinear_conv_transpose(
+    x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, *_: Tensor | None, **attributes: Any
+) -> Tensor:
+    return on_image("ConvTranspose", x, w, **attributes | {"channels_last": 1})
+
+
+@op(CHANNELS_LAST + "Resize", needs=(2, 3))
+def resize(x: Tensor, *others: Tensor | None, **attributes: Any) -> Tensor:
+    """Its scales and sizes are already in the order of its input."""
+    return standard("Resize", x, *others, **attributes)

@@ -1,0 +1,126 @@
+"""General operators, many of them forerunners of those in ai.onnx."""
+
+from foreshape.dims import at_least, require, unify, unknown
+from foreshape.errors import ShapeError
+from foreshape.onnx.dtypes import dtype_of
+from foreshape.onnx.ops.arguments import Ints
+from foreshape.onnx.ops.microsoft.binding import contrib, standard, width
+from foreshape.onnx.ops.microsoft.products import accumulator_dtype
+from foreshape.rules.counting import count_distinct
+from foreshape.rules.matching import require_rank_from
+from foreshape.rules.values import normalize_axis, rearranged, with_size
+from foreshape.rules.window import Window
+from foreshape.types import Tensor
+
+
+def _vector(x: Tensor) -> Tensor:
+    return x if x.shape is None else rearranged(x, (x.count,))
+
+
+@contrib("ExpandDims", needs=(1,), carries=True)
+def expand_dims(x: Tensor, axis: Tensor) -> Tensor:
+    return standard("Unsqueeze", x, _vector(axis))
+
+
+@contrib("GatherND")
+def gather_nd(x: Tensor, indices: Tensor) -> Tensor:
+    return standard("GatherND", x, indices)
+
+
+@contrib("Pad", needs=(1,))
+def pad(x: Tensor, pads: Tensor, fill: Tensor | None = None, *, mode: str = "constant") -> Tensor:
+    return standard("Pad", x, _vector(pads), mode=mode)
+
+
+@contrib("Range", needs="all", carries=True)
+def range_(start: Tensor, limit: Tensor, delta: Tensor | None = None) -> Tensor:
+    return standard(
+        "Range", start, limit, delta or Tensor(start.dtype, (), (1.0 if "float" in start.dtype else 1,))
+    )
+
+
+@contrib("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None) -> Tensor:
+    return standard("Trilu", x, k)
+
+
+@contrib("Inverse")
+def inverse(x: Tensor) -> Tensor:
+    standard("Det", x)  # for its requirements
+    return x.bare
+
+
+@contrib("QLinearConcat")
+def qlinear_concat(scale: Tensor, zero: Tensor, *parts: Tensor, axis: int) -> Tensor:
+    """Each part is followed by its scale and its zero point."""
+    if not parts or len(parts) % 3:
+        raise ShapeError("each part must come with a scale and a zero point")
+    return standard("Concat", *parts[::3], axis=axis).with_dtype(zero.dtype)
+
+
+@contrib("QLinearReduceMean")
+def qlinear_reduce_mean(x: Tensor, *_: Tensor | None, axes: Ints, keepdims: int) -> Tensor:
+    return standard("ReduceMean", x, axes=axes, keepdims=keepdims)
+
+
+@contrib("ReduceSumInteger")
+def reduce_sum_integer(x: Tensor, *, axes: Ints, keepdims: int) -> Tensor:
+    return qlinear_reduce_mean(x, axes=axes, keepdims=keepdims).with_dtype(accumulator_dtype(x))
+
+
+@contrib("UnfoldTensor")
+def unfold(x: Tensor, *, size: int, dim: int = -1, step: int = 1) -> Tensor:
+    if x.shape is None:
+        return x.bare
+    axis = normalize_axis(dim, x.rank)
+    return Tensor(x.dtype, (*with_size(x.shape, axis, Window(size, step).count(x.shape[axis])), size))
+
+
+@contrib("Unique")
+def unique(x: Tensor) -> list[Tensor]:
+    (length,) = x.of_rank(1)
+    count = count_distinct(Tensor(x.dtype, (length,)), length)
+    return [Tensor(x.dtype, (count,)), Tensor("int64", (length,)), Tensor("int64", (count,))]
+
+
+@contrib("DynamicTimeWarping")
+def dynamic_time_warping(costs: Tensor) -> Tensor:
+    require_rank_from(costs, 2)
+    most = costs.shape and costs.shape[-2] + costs.shape[-1]
+    return Tensor("int32", (2, unknown("it is the length of the cheapest path", "path", high=most or None)))
+
+
+@contrib("Tokenizer", sized_by_running=True)
+def tokenizer(x: Tensor) -> Tensor:
+    return Tensor(
+        "string", x.shape and (*x.shape, unknown("it counts the tokens of the longest text", "tokens"))
+    )
+
+
+@contrib("Rfft")
+def rfft(x: Tensor, *, onesided: int = 1) -> Tensor:
+    if x.shape is None:
+        return x.bare
+    return Tensor(x.dtype, (*x.shape[:-1], width(x) // 2 + 1 if onesided else width(x), 2))
+
+
+@contrib("Irfft")
+def irfft(x: Tensor, *, onesided: int = 1) -> Tensor:
+    require_rank_from(x, 2)
+    if x.shape is None:
+        return x.bare
+    *batch, bins, parts = x.shape
+    unify(parts, 2, "the last axis must hold real and imaginary parts")
+    require(at_least(bins, 1), "there are no frequencies", bins)
+    return Tensor(x.dtype, (*batch, 2 * (bins - 1) if onesided else bins))
+
+
+@contrib("QuantizeBFP")
+def quantize_bfp(x: Tensor) -> list[Tensor]:
+    sizes = standard("Shape", x)
+    return [Tensor("uint8", (unknown("the format decides it", "bytes"),)), sizes, sizes.bare]
+
+
+@contrib("DequantizeBFP", needs=(1,))
+def dequantize_bfp(x: Tensor, shape: Tensor, strides: Tensor, *, dtype: int = 1) -> Tensor:
+    return standard("ConstantOfShape", shape).with_dtype(dtype_of(dtype))
