@@ -24,3 +24,7 @@ class ShapeError(ModelError):
 
 class Undecided(ForeshapeError):
     """A question has no answer yet. A rule that lets this escape gets outputs of unknown shape."""
+
+    def __init__(self, message: str, condition: object = None) -> None:
+        super().__init__(message)
+        self.condition = condition  # the question, where it is one about sizes

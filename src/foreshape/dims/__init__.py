@@ -9,6 +9,7 @@ from foreshape.dims.asking import (
     decide,
     divide_toward_zero,
     maximum,
+    may_assume,
     minimum,
     proves,
     require,
@@ -37,10 +38,9 @@ from foreshape.dims.run import Assumption, Requirement, Run, Unknown, current
 
 __all__ = [
     "AnyOf", "Assumption", "Comparison", "Condition", "Dim", "Expr", "Facts", "Requirement", "Run", "Truth",
-    "Unknown", "any_of", "assume", "at_least", "bounds", "broadcast", "case_by_case", "ceil_divide", 
-    "choose", "current", "decide",
-    "divide_toward_zero", "equal", "floor_divide", "format_condition", "format_dim", "is_exact",
-    "isqrt", "maximum", "minimum", "negate", "parse_conditions", "parse_dim", "product", "proves",
-    "remainder", "require", "simplify", "substitute", "substitute_in", "symbol", "symbols_of", "unequal",
-    "unify", "unknown",
+    "Unknown", "any_of", "assume", "at_least", "bounds", "broadcast", "case_by_case", "ceil_divide", "choose",
+    "current", "decide", "divide_toward_zero", "equal", "floor_divide", "format_condition", "format_dim",
+    "is_exact", "isqrt", "maximum", "may_assume", "minimum", "negate", "parse_conditions", "parse_dim",
+    "product", "proves", "remainder", "require", "simplify", "substitute", "substitute_in", "symbol",
+    "symbols_of", "unequal", "unify", "unknown",
 ]  # fmt: skip

@@ -7,7 +7,7 @@ from foreshape.dims.expr import IF_NONNEGATIVE, IF_ZERO, MAX, MIN, Dim, is_exact
 from foreshape.dims.forms import question_of
 from foreshape.dims.proving import Interval
 from foreshape.dims.run import Assumption, current
-from foreshape.errors import ShapeError
+from foreshape.errors import ShapeError, Undecided
 
 
 def decide(condition: bool | Condition) -> bool | None:
@@ -28,9 +28,16 @@ def require(condition: bool | Condition, reason: str, *sizes: object) -> None:
         current().require(condition, reason, *sizes)
 
 
+def may_assume() -> bool:
+    """A rule that has a weaker answer, which rests on nothing, asks this before it assumes."""
+    return not current().is_cautious
+
+
 def assume(statement: str, condition: bool | Condition | None = None) -> None:
     """List something that the result rests on."""
     run = current()
+    if run.is_cautious:
+        raise Undecided(f"cannot tell whether {statement}")
     if statement not in run.assumptions:
         run.assumptions[statement] = Assumption(statement, run.node, condition)
 

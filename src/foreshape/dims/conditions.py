@@ -18,7 +18,7 @@ NONZERO: Final = "!="
 def _decided(condition: Condition) -> bool:
     answer = dims.decide(condition)
     if answer is None:
-        raise Undecided(f"cannot tell whether {condition}")
+        raise Undecided(f"cannot tell whether {condition}", condition)
     return answer
 
 

@@ -52,9 +52,11 @@ class Unknown:
 class Run:
     """Use it as a context manager: rules find it through `current()`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_cautious: bool = False) -> None:
+        self.is_cautious = is_cautious  # nothing may be assumed: rules say less instead
         self.facts = Facts()
         self.requirements: list[Requirement] = []
+        self.confined: list[tuple[Any, str]] = []  # (node, what its body needs), where no requirement can say it
         self.assumptions: dict[str, Assumption] = {}
         self.unknowns: dict[str, Unknown] = {}
         self.shared: dict[Hashable, Dim] = {}  # unknowns that are a fixed function of something
@@ -82,6 +84,10 @@ class Run:
         if not learn(self.facts, condition, parts):
             raise ShapeError(reason, *sizes)
         self.requirements += [Requirement(part, reason, self.node) for part in parts]
+
+    def confine(self, requirement: Requirement) -> None:
+        """Note a requirement of a body that cannot be stated outside it."""
+        self.confined.append((requirement.node, f"{requirement.condition}, or else {requirement.reason}"))
 
     def mint(
         self,

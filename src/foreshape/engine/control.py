@@ -37,7 +37,8 @@ def branch(test: Truth | None, then: Branch, otherwise: Branch) -> list[Type]:
     answer = None if test is None else decide(test)
     if answer is not None:
         return then() if answer else otherwise()
-    is_outer = current().mark()
+    run = current()
+    is_outer = run.mark()
     guards = (None, None) if test is None else (test, negate(test))
     first, second = _try(then, guards[0]), _try(otherwise, guards[1])
     if isinstance(first, ShapeError) or isinstance(second, ShapeError):
@@ -45,16 +46,21 @@ def branch(test: Truth | None, then: Branch, otherwise: Branch) -> list[Type]:
         failure, guard, other = (
             (first, guards[1], otherwise) if isinstance(first, ShapeError) else (second, guards[0], then)
         )
-        require(True if guard is None else guard, f"the other branch cannot run: {failure}")
+        if guard is None:
+            run.confined.append((run.node, f"one of its branches cannot run: {failure}"))
+        else:
+            require(guard, f"the other branch cannot run: {failure}")
         return other()
     if len(first.types) != len(second.types):
         raise ShapeError(
             "the branches have different numbers of outputs", len(first.types), len(second.types)
         )
     for outcome, escape in zip((first, second), guards[::-1]):
-        for each in outcome.requirements if escape is not None else ():
-            if is_outer(each.condition):
-                require(any_of(each.condition, escape), each.reason)  # type: ignore[arg-type]
+        for each in outcome.requirements:
+            if escape is not None and is_outer(each.condition):
+                require(any_of(each.condition, escape), each.reason)
+            else:
+                run.confine(each)
 
     def element(left: Dim, right: Dim) -> Dim | None:
         if is_outer(left) and second.facts.proves(equal(left, right)):

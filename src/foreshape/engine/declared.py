@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from foreshape.dims import Dim, Expr, Unknown, assume, current, symbol, unknown
+from foreshape.dims import Dim, Expr, Unknown, assume, current, may_assume, symbol, unknown
 from foreshape.dims.expr import UNKNOWN
 from foreshape.graph import BLANK, Graph, Node
 from foreshape.types import Type
@@ -13,7 +13,7 @@ def adopt_declared(
 ) -> list[Type]:
     outputs = node.call.blank_outputs(inputs)
     for position, name in enumerate(node.outputs):
-        declared = graph.declared(name) if name else None
+        declared = graph.declared(name) if name and may_assume() else None
         if declared is not None:
             outputs[position] = adopt(declared, sizes, f"{node.call.name} has no rule")
             assume(f'"{name}" is {outputs[position]}, as declared, since {node.call.name} has no rule')

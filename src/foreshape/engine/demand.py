@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Final
 from foreshape.dims import current, equal, product
 from foreshape.dims.expr import UNKNOWN, VALUE
 from foreshape.engine.back_ends import type_of_result
+from foreshape.engine.causes import cause_of_unknown_value
 from foreshape.engine.evaluating import Evaluator
 from foreshape.graph import Node
 from foreshape.rules.values import carried_count
@@ -98,18 +99,18 @@ class Demand:
             found = None if array is None else Tensor.from_array(array)
         if _has_value(found):
             walk.types[name] = found
-        elif naming:
+        elif naming and tensor.dtype in INTEGER_RANGES:
             current().node = walk.graph.producers.get(name)
-            walk.types[name] = named(tensor, f'"{name}"')
+            walk.types[name] = named(tensor, cause_of_unknown_value(name, walk.graph, walk.types))
 
 
-def named(tensor: Tensor, source: str) -> Tensor:
+def named(tensor: Tensor, cause: str) -> Tensor:
     """With a symbol for each element, if it holds a few integers."""
     count = carried_count(tensor.shape)
     if count is None or tensor.dtype not in INTEGER_RANGES:
         return tensor
     run, kind = current(), UNKNOWN if tensor.dtype.startswith("u") else VALUE
-    value = [run.mint(f"it is read from the data of {source}", "val", kind=kind) for _ in range(count)]
+    value = [run.mint(cause, "val", kind=kind) for _ in range(count)]
     return Tensor(tensor.dtype, tensor.shape, value)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +25,7 @@ from foreshape.dims import (
 from foreshape.engine.body import sharing
 from foreshape.engine.faults import Fault
 from foreshape.engine.walk import Findings, Walk
-from foreshape.errors import ModelError, UsageError
+from foreshape.errors import ModelError, ShapeError, UsageError
 from foreshape.graph import Graph, Node
 from foreshape.types import Tensor, Type, parse_type
 
@@ -72,10 +73,14 @@ def size_names(types: Iterable[Type]) -> list[str]:
 
 
 def infer_graph(
-    graph: Graph, dims: Mapping[str, int | str] | None = None, assume: Sequence[str] = ()
+    graph: Graph,
+    dims: Mapping[str, int | str] | None = None,
+    assume: Sequence[str] = (),
+    *,
+    cautious: bool = False,
 ) -> Inference:
-    """Walk the graph once. Faults are collected, not raised."""
-    with Run() as run:
+    """Walk the graph once. Faults are collected, not raised. A `cautious` walk rests on no assumption."""
+    with Run(is_cautious=cautious) as run:
         sizes, inputs = start_run(run, graph.inputs, dims or {}, assume)
         run.assumptions.update({caveat: Assumption(caveat) for caveat in graph.caveats})
         findings = Findings(sizes)
@@ -83,7 +88,10 @@ def infer_graph(
         with sharing(findings):
             walk.walk()
         types = walk.settled_types() | inputs  # inputs keep their declared names
-        bodies = {body: walk.settler.settle_all(inside) for body, inside in findings.bodies.items()}
+        bodies = {}
+        for body, inside in findings.bodies.items():
+            with suppress(ShapeError):  # what was learned later shows that it never runs
+                bodies[body] = walk.settler.settle_all(inside)
     return Inference(graph, types, run, findings.faults, findings.unruled, bodies, sizes, walk=walk)
 
 

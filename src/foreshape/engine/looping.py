@@ -17,6 +17,7 @@ from foreshape.dims import (
     current,
     equal,
     maximum,
+    may_assume,
     minimum,
     proves,
     require,
@@ -28,7 +29,7 @@ from foreshape.dims.conditions import NONNEGATIVE
 from foreshape.dims.expr import UNKNOWN, VALUE, split_on
 from foreshape.dims.learning import learn
 from foreshape.engine.joining import Joiner
-from foreshape.errors import ShapeError, Undecided
+from foreshape.errors import ShapeError
 from foreshape.types import ANYTHING, Optional, Tensor, Type
 
 MAX_WIDENINGS: Final = 32
@@ -64,6 +65,8 @@ def iterate(
         idle = [at_least(0, limit)] if limit is not None else []
         if starts is not None and not _holds(any_of(equal(starts, 0), *idle), str(error)):
             raise
+        if starts is None:
+            current().confined.append((current().node, f"the loop's body cannot run: {error}"))
         return 0, initial, []
 
 
@@ -97,6 +100,8 @@ class _Loop:
         for each in trial.requirements:
             if self._is_outer(each.condition):
                 require(any_of(each.condition, equal(turns, 0)), each.reason)
+            else:
+                self._run.confine(each)
         ends = {
             str(each): choose(at_least(turns, 1), last, before[each])
             for each, last in after.items()
@@ -129,7 +134,8 @@ class _Loop:
             if wider == state:
                 return state, trial
             state = wider
-        raise Undecided("the state of a loop does not settle")
+        anything: list[Type] = [ANYTHING] * len(state)
+        return anything, self._try(lambda _: anything)
 
     def _wider(self, old: Type, new: Type, facts: Facts) -> Type:
         def cover(kind: str, left: Dim, right: Dim) -> Dim:
@@ -226,6 +232,8 @@ def stacked(item: Type | None, turns: Dim, axis: int = 0) -> Type:
     if not -item.rank - 1 <= axis <= item.rank:
         raise ShapeError(f"axis {axis} is out of range for rank {item.rank + 1}")
     if not proves(at_least(turns, 1)):
+        if not may_assume():
+            return Tensor(item.dtype)
         assume(f"{turns} is not 0, where a loop's stacked outputs would lose their sizes", at_least(turns, 1))
     shape = list(item.shape)
     shape.insert(axis % (item.rank + 1), turns)
