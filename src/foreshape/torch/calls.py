@@ -98,16 +98,13 @@ def _converted(args: Iterable[Any], kwargs: Mapping[str, Any], convert: Callable
     return tuple(map(each, args)), {name: each(given) for name, given in kwargs.items()}
 
 
-class AtenCall(Call):
+class TemplateCall(Call):
     """`template` holds every argument, with a Slot for each input of the node, in order."""
 
-    __slots__ = ("overload", "signature", "template")
+    __slots__ = ("template",)
 
-    def __init__(
-        self, overload: OpOverload, operator: Operator | None, template: Arguments, output_count: int
-    ) -> None:
-        self.overload, self.signature, self.template = overload, signature_of(overload), template
-        self.name, self.operator, self.output_count = self.signature.name, operator, output_count
+    def __init__(self, name: str, operator: Operator | None, template: Arguments, output_count: int) -> None:
+        self.name, self.operator, self.output_count, self.template = name, operator, output_count, template
         self.attributes = self.arguments = template[1]
         self.bodies = ()
 
@@ -121,6 +118,20 @@ class AtenCall(Call):
             return simplify(given) if type(given) is Expr else given
 
         return _converted(*self.template, fill)
+
+    def infer(self, inputs: Sequence[Any]) -> Any:
+        assert self.operator is not None
+        return run_rule(self.operator, *self.arrange(inputs))
+
+
+class AtenCall(TemplateCall):
+    __slots__ = ("overload", "signature")
+
+    def __init__(
+        self, overload: OpOverload, operator: Operator | None, template: Arguments, output_count: int
+    ) -> None:
+        self.overload, self.signature = overload, signature_of(overload)
+        super().__init__(self.signature.name, operator, template, output_count)
 
     def map(self, convert: Callable[[Dim], Dim]) -> AtenCall:
         """The same call with every formula among its arguments converted."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from foreshape.dims import Dim, at_least, ceil_divide, choose, maximum, minimum, require, simplify
-from foreshape.errors import ShapeError
+from foreshape.errors import ShapeError, UsageError
 from foreshape.rules import slicing
 from foreshape.rules.creation import fill
 from foreshape.rules.elementwise import require_stretches
@@ -24,6 +24,7 @@ from foreshape.torch.ops.arguments import (
 )
 from foreshape.types import Tensor
 
+MAX_PARTS: Final = 1 << 16
 _ENDLESS: Final = 1 << 62
 
 
@@ -76,7 +77,10 @@ def split_with_sizes(x: Tensor, sizes: Sizes, dim: int) -> list[Tensor]:
 
 
 def _count(parts: Dim) -> int:
-    return fixed(simplify(parts), "the number of parts")
+    count = fixed(simplify(parts), "the number of parts")
+    if count > MAX_PARTS:
+        raise UsageError(f"a split into {count:,} parts is past the limit of {MAX_PARTS:,}")
+    return count
 
 
 @aten("split.Tensor unsafe_split.Tensor")
@@ -94,7 +98,7 @@ def chunk(x: Tensor, chunks: int, dim: int) -> list[Tensor]:
     require_positive([chunks], "the number of chunks must be positive")
     each = ceil_divide(size, chunks)
     if simplify(each * chunks - size) == 0:
-        return split_with_sizes(x, [each] * chunks, dim)
+        return split_with_sizes(x, [each] * _count(chunks), dim)
     return split(x, each, dim)
 
 

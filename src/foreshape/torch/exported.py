@@ -1,0 +1,60 @@
+"""Read a `torch.export.ExportedProgram` into the light graph, and none of its weights."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from foreshape.dims import Dim, parse_dim
+from foreshape.graph import Graph
+from foreshape.torch.program.building import build_graph
+from foreshape.torch.program.formulas import read_sympy
+from foreshape.torch.program.steps import Program, size_of
+
+
+def read_exported(exported: torch.export.ExportedProgram) -> Graph:
+    signature, steps = exported.graph_signature, list(exported.graph.nodes)
+    outputs = [i for i, each in enumerate(signature.output_specs) if each.kind is OutputKind.USER_OUTPUT]
+    ranges = {read_sympy(size): _ends(each) for size, each in exported.range_constraints.items()}
+    program = Program(steps, [], outputs, {}, {}, {}, ranges, exported._guards_code)
+    state, holders = exported.state_dict, {}  # type: ignore[var-annotated]
+    for spec in signature.input_specs:
+        name, kind, target = spec.arg.name, spec.kind, spec.target or ""
+        if kind is InputKind.PARAMETER or kind is InputKind.BUFFER:
+            program.weights[name] = target
+            if target in state and (first := holders.setdefault(id(state[target]), name)) != name:
+                program.ties[name] = first
+        elif kind is InputKind.CONSTANT_TENSOR:
+            program.loaders[name] = partial(_real, exported.constants.get(target))
+        elif kind is InputKind.USER_INPUT and type(spec.arg) is not ConstantArgument:
+            program.inputs.append(name)
+    if ranges:
+        program.labels = _labels(
+            [step.meta["val"] for step in steps[: len(signature.input_specs)] if step.name in program.inputs]
+        )
+    return build_graph(program)
+
+
+def _ends(allowed: Any) -> tuple[int | None, int | None]:
+    low, high = (
+        int(end) if getattr(end, "is_Integer", False) else None for end in (allowed.lower, allowed.upper)
+    )
+    return low, high
+
+
+def _real(constant: Any) -> torch.Tensor | None:
+    return constant if type(constant) is torch.Tensor and not constant.is_meta else None
+
+
+def _labels(examples: list[Any]) -> dict[Dim, Dim]:
+    """The `Dim` that the user gave each size. A program that was saved and loaded has lost them."""
+    labels: dict[Dim, Dim] = {}
+    for example in examples:
+        for size in getattr(example, "shape", [example]):
+            if isinstance(size, torch.SymInt):
+                known = size.node.shape_env
+                for source in known.var_to_sources.get(size.node._expr, ()):
+                    if (label := known.source_name_to_debug_name.get(source.name)) is not None:
+                        labels.setdefault(size_of(size), parse_dim(label))
+    return labels

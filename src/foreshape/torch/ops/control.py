@@ -1,0 +1,88 @@
+"""The higher-order operators that branch and loop."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from foreshape.dims import Dim, equal, require, unequal, unify
+from foreshape.engine.body import Body
+from foreshape.engine.control import branch
+from foreshape.engine.looping import Turn, iterate
+from foreshape.errors import ShapeError
+from foreshape.registry import op
+from foreshape.rules.elementwise import cast
+from foreshape.rules.values import uniform
+from foreshape.torch.devices import placed
+from foreshape.torch.numbers import boxed
+from foreshape.torch.ops.arguments import require_rank
+from foreshape.torch.ops.slicing import select
+from foreshape.types import Tensor, Type
+
+
+def _types(operands: Sequence[Any]) -> list[Any]:
+    return [each if type(each) is Tensor else boxed(each) for each in operands]
+
+
+def _flag(predicate: Any) -> Any:
+    """1, 0 or a formula; None where data decides."""
+    (x,) = _types([predicate])
+    require(equal(x.count, 1), f"a predicate must have one element, and is {x}")
+    return uniform(cast(x, "bool"))
+
+
+@op("higher_order::cond")
+def cond(predicate: Any, then: Body, otherwise: Body, operands: Sequence[Any]) -> list[Type]:
+    flag, given = _flag(predicate), _types(operands)
+    return branch(
+        None if flag is None else unequal(flag, 0), lambda: then.infer(given), lambda: otherwise.infer(given)
+    )
+
+
+@op("higher_order::while_loop")
+def while_loop(test: Body, body: Body, carried: Sequence[Any], others: Sequence[Any]) -> list[Type]:
+    initial, extra = _types(carried), _types(others)
+
+    def whole(state: list[Type]) -> list[Type]:
+        return [placed(each, first.device) for each, first in zip(state, initial)] + extra
+
+    def step(_: Dim, state: list[Type]) -> Turn:
+        after = body.infer(whole(state))
+        return Turn(_flag(test.infer(whole(after))[0]), after, [])
+
+    return iterate(step, initial, None, _flag(test.infer(whole(initial))[0]))[1]
+
+
+def _rows(tensors: Sequence[Tensor]) -> tuple[Dim, list[Tensor]]:
+    """How many rows the tensors have, and any one row of each."""
+    if not tensors:
+        raise ShapeError("there must be a tensor to go through")
+    for each in tensors:
+        require_rank(each, 1)
+    count = reduce(
+        lambda a, b: unify(a, b, "the tensors differ in length"), [each.dims[0] for each in tensors]
+    )
+    return count, [placed(select(_any_elements(each), 0, 0), each.device) for each in tensors]
+
+
+def _any_elements(x: Tensor) -> Tensor:
+    return Tensor(x.dtype, x.shape, strides=x.strides, device=x.device)
+
+
+def _stacked(items: Sequence[Any], count: Dim) -> list[Tensor]:
+    return [Tensor(each.dtype, (count, *each.dims)) for each in items]
+
+
+@op("higher_order::map_impl")
+def map_rows(body: Body, tensors: Sequence[Tensor], others: Sequence[Any]) -> list[Tensor]:
+    count, rows = _rows(tensors)
+    return _stacked(body.infer(rows + _types(others)), count)
+
+
+@op("higher_order::scan")
+def scan(
+    body: Body, carried: Sequence[Tensor], tensors: Sequence[Tensor], others: Sequence[Any]
+) -> list[Tensor]:
+    """PyTorch requires that each turn leave the types of the carried tensors as they are."""
+    count, rows = _rows(tensors)
+    state = list(map(_any_elements, carried))
+    return state + _stacked(body.infer(state + rows + _types(others))[len(state) :], count)

@@ -1,0 +1,252 @@
+"""Turn steps into nodes. Steps that differ only in their tensors share one Call, and so one memo."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Final
+
+import torch
+from torch._ops import OpOverload
+
+from foreshape.engine.body import MAX_NESTING, Body
+from foreshape.errors import UsageError
+from foreshape.graph import Graph
+from foreshape.registry import lookup
+from foreshape.torch.calls import NUMBER, TENSOR
+from foreshape.torch.program.calls import OtherCall, OverloadCall, ProgramCall, without_rule
+from foreshape.torch.program.steps import ProgramNode, RecordedNumber, body_of, leaves, operands_of, recorded
+from foreshape.torch.program.writes import forget_overwritten, writes
+from foreshape.torch.signatures import signature_of
+from foreshape.torch.variants import operator_of
+from foreshape.types import ANYTHING, FLOATS
+
+_ALIAS: Final = torch.ops.aten.alias.default
+_SKIPPED: Final = frozenset(map(id, (operator.getitem, torch.ops.aten._assert_tensor_metadata.default)))
+_AUTOCAST: Final = "higher_order::wrap_with_autocast"
+_REGIONS: Final = frozenset(  # they run their one subgraph once, so its steps join the graph around it
+    f"higher_order::{name}"
+    for name in ("wrap_with_autocast", "wrap_with_set_grad_enabled", "wrap", "hints_wrapper", "invoke_subgraph", "strict_mode")
+)  # fmt: skip
+_NUMBERS: Final = frozenset({"int", "float", "bool", "number", "SymInt", "SymFloat", "SymBool"})
+_ATOMS: Final = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
+
+
+def name_of(target: Any) -> str:
+    """The registry's name for a target that is not an overload. A file gives it as text."""
+    if isinstance(target, str):
+        return target
+    space = "higher_order" if isinstance(target, torch._ops.HigherOrderOperator) else "python"
+    return f"{space}::{getattr(target, '__name__', type(target).__name__).lstrip('_')}"
+
+
+class Reader:
+    """Fills one graph. `names` holds the tensor that each step stands for."""
+
+    def __init__(self, graph: Graph, depth: int = 0) -> None:
+        self.graph, self._depth = graph, depth
+        self.names: dict[Any, str] = {}
+        self.numbers: set[str] = set()  # the tensors that stand for Python numbers
+        self._calls: dict[tuple[Any, ...], ProgramCall] = {}
+        self._is_autocast = False
+
+    def read(self, steps: Iterable[Any]) -> None:
+        calls, add, name = self._calls, self.graph.nodes.append, self.names.setdefault
+        for step in steps:
+            target = step.target
+            if step.op != "call_function" or id(target) in _SKIPPED:
+                continue
+            key: list[Any] = [id(target)]
+            inputs: list[str] = []
+            args, kwargs = step.args, step.kwargs
+            if kwargs and type(target) is OpOverload:
+                args, kwargs = signature_of(target).complete(args, kwargs)
+                self._scan((*args, *kwargs.values()), type(step), key, inputs)
+            elif kwargs:
+                self._scan((args, [*kwargs.items()]), type(step), key, inputs)
+            else:
+                self._scan(args, type(step), key, inputs)
+            call = calls.get(tuple(key))
+            if call is None or self._is_autocast:
+                self._add(step, key, inputs)
+                continue
+            output = name(step, step.name)
+            add(ProgramNode(call, inputs, (output,), step))
+            if call.is_number:
+                self.numbers.add(output)
+
+    def finish(self) -> None:
+        self.graph.is_functional = not any(map(writes, self._calls.values()))
+        if not self.graph.is_functional:
+            forget_overwritten(self.graph)
+
+    def tensor_for(self, given: Any, otherwise: str) -> str:
+        """The name of what an output step lists: another step, or a plain number."""
+        if hasattr(given, "op"):
+            return self.names[given]
+        self.graph.constants[otherwise] = recorded(given)
+        return otherwise
+
+    def _scan(self, arguments: Iterable[Any], kind_of_step: type, key: list[Any], inputs: list[str]) -> None:
+        """Add the tensors to `inputs`, and all else to `key`."""
+        for each in arguments:
+            kind = type(each)
+            if kind is kind_of_step:
+                name = self.names.get(each) or self._attribute(each)
+                if name:
+                    inputs.append(name)
+                key.append(NUMBER if name in self.numbers else TENSOR if name else each)
+            elif kind in _ATOMS:
+                key += (kind, each)
+            elif isinstance(each, list | tuple):
+                key.append(len(each))
+                self._scan(each, kind_of_step, key, inputs)
+            else:
+                key.append(repr(each))
+
+    def _attribute(self, step: Any) -> str:
+        """A subgraph has no name. Anything else that a graph holds is a constant."""
+        if body_of(step) is not None:
+            return ""
+        name = self.names[step] = f"{step.name}.{len(self.graph.constants)}"
+        self.graph.constants[name] = recorded(step.meta.get("val"))
+        return name
+
+    def _add(self, step: Any, key: list[Any], inputs: list[str]) -> None:
+        target = step.target
+        if type(target) is not OpOverload and name_of(target) in _REGIONS and self._inline(step):
+            return
+        value = step.meta.get("val")
+        returns = signature_of(target).returns if type(target) is OpOverload else None
+        is_single = (
+            not isinstance(value, list | tuple) and returns != () and (value is not None or bool(returns))
+        )
+        outputs = [*self._outputs(step, value, step.name)] if not is_single else [self._name(step)]
+        autocast = _autocast_dtype(step) if self._is_autocast and returns else None
+        if not is_single or autocast:
+            key += (..., len(outputs), autocast)
+        call = self._calls.get(tuple(key)) or self._calls.setdefault(
+            tuple(key), self._call(step, len(outputs))
+        )
+        if autocast and isinstance(call, OverloadCall):
+            call.autocast = autocast
+        self.graph.nodes.append(ProgramNode(call, inputs, outputs, step))
+        if is_single and (returns[0] in _NUMBERS if returns else _is_number(value)):
+            call.is_number = True
+            self.numbers.add(outputs[0])
+        elif not is_single:
+            self._name_repeats(step)
+
+    def _name(self, step: Any) -> str:
+        return self.names.setdefault(step, step.name)
+
+    def _outputs(self, step: Any, value: Any, stem: str) -> Iterator[str]:
+        """A result is named after the step that picks it out of its list, if one does."""
+        if isinstance(value, list | tuple):
+            pickers = {user.args[1]: user for user in _pickers(step)[::-1]}
+            for position, each in enumerate(value):
+                yield from self._outputs(pickers.get(position), each, f"{stem}[{position}]")
+        elif value is not None:
+            name = stem if step is None else self._name(step)
+            if _is_number(value):
+                self.numbers.add(name)
+            yield name
+
+    def _name_repeats(self, step: Any) -> None:
+        first: dict[int, Any] = {}
+        for user in _pickers(step):
+            if first.setdefault(user.args[1], user) is not user and first[user.args[1]] in self.names:
+                self._alias(self.names[first[user.args[1]]], user)
+
+    def _alias(self, source: str, step: Any) -> None:
+        call = OverloadCall(_ALIAS, operator_of(_ALIAS), ((TENSOR,), {}), 1)
+        self.graph.nodes.append(ProgramNode(call, [source], [self._name(step)], step))
+        if source in self.numbers:
+            self.numbers.add(self.names[step])
+
+    def _call(self, step: Any, output_count: int) -> ProgramCall:
+        target, bodies = step.target, []
+        is_overload = type(target) is OpOverload
+
+        def slotted(given: Any) -> Any:
+            if type(given) is type(step):
+                if (steps := body_of(given)) is not None:
+                    bodies.append(self._subgraph(steps))
+                    return Body(bodies[-1], {})
+                return NUMBER if is_overload and self.names[given] in self.numbers else TENSOR
+            return tuple(map(slotted, given)) if isinstance(given, list | tuple) else given
+
+        args, kwargs = (
+            signature_of(target).complete(step.args, step.kwargs) if is_overload else (step.args, step.kwargs)
+        )
+        template = tuple(map(slotted, args)), {name: slotted(each) for name, each in kwargs.items()}
+        if is_overload:
+            rule = operator_of(target) or without_rule(signature_of(target).name)
+            return OverloadCall(target, rule, template, output_count)
+        name = name_of(target)
+        call = OtherCall(name, lookup(name) or without_rule(name), template, output_count)
+        if call.operator is not without_rule(name):
+            call.bodies = bodies
+        return call
+
+    def _subgraph(self, steps: Sequence[Any]) -> Graph:
+        self._require_room()
+        inner = Reader(Graph({}, {}, [], []), self._depth + 1)
+        inner._is_autocast = self._is_autocast
+        for step in steps:
+            if step.op == "placeholder":
+                inner.graph.inputs[inner._name(step)] = ANYTHING
+                if _is_number(step.meta.get("val")):
+                    inner.numbers.add(step.name)
+        inner.read(steps)
+        results = enumerate(leaves(steps[-1].args))
+        inner.graph.outputs = [inner.tensor_for(each, f"output[{position}]") for position, each in results]
+        inner.finish()
+        return inner.graph
+
+    def _inline(self, region: Any) -> bool:
+        """False if it cannot be done. Inner tensors that the outer graph does not name are `region/step`."""
+        self._require_room()
+        steps = next(filter(None, map(body_of, region.args)), [])
+        placeholders, operands = [step for step in steps if step.op == "placeholder"], operands_of(region)
+        if not steps or len(placeholders) != len(operands):
+            return False
+        (returned,) = steps[-1].args
+        results = returned if isinstance(returned, list | tuple) else [returned]
+        pickers = _pickers(region) if results is returned else [region]
+        picked = [(results[0 if each is region else each.args[1]], each) for each in pickers]
+        inner = {step: f"{self._name(region)}/{step.name}" for step in steps if step.op == "call_function"}
+        inner.update({result: self._name(picker) for result, picker in picked if result in inner})
+        self.names.update({**inner, **dict(zip(placeholders, map(self.names.__getitem__, operands)))})
+        outside = self._is_autocast, self._depth
+        self._is_autocast |= name_of(region.target) == _AUTOCAST and bool(region.args[2])
+        self._depth += 1
+        self.read(steps)
+        self._is_autocast, self._depth = outside
+        for result, picker in picked:
+            if result is not None and (source := self.tensor_for(result, f"{picker.name}/0")) != self._name(
+                picker
+            ):
+                self._alias(source, picker)
+        return True
+
+    def _require_room(self) -> None:
+        if self._depth >= MAX_NESTING:
+            raise UsageError(f"subgraphs nest deeper than the limit of {MAX_NESTING}")
+
+
+def _pickers(step: Any) -> list[Any]:
+    return [] if step is None else [user for user in step.users if user.target is operator.getitem]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool | RecordedNumber)
+
+
+def _autocast_dtype(step: Any) -> str | None:
+    """Autocast runs an operator in one dtype, which is that of its recorded result."""
+    result = recorded(next(leaves(step.meta.get("val")), None))
+    aliasing = signature_of(step.target).aliasing
+    if result.dtype not in FLOATS or aliasing.written or aliasing.outputs[0] is not None:
+        return None
+    return result.dtype

@@ -1,0 +1,120 @@
+"""An exported program as the reader sees it, whether it came from memory or from a file.
+
+A step is an FX node, or looks like one. What the exporter recorded of it is in PyTorch's own symbols, such as s77.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+import torch
+
+from foreshape.dims import Dim
+from foreshape.graph import Node
+from foreshape.torch.dtypes import DTYPE_OF
+from foreshape.torch.numbers import boxed
+from foreshape.torch.program.formulas import read_sympy
+from foreshape.torch.program.records import recorded_tensor
+from foreshape.types import ANYTHING, UNKNOWN_DTYPE, Tensor
+
+_FRAME: Final = re.compile(r'File "([^"\n]*)", line (\d+)')
+_INSIDE_TORCH: Final = re.compile(r"(^|-packages[/\\])torch[/\\]|^<")
+
+
+class Step:
+    """The part of an FX node that the reader uses. A subgraph is a list of steps, held by `meta["body"]`."""
+
+    def __init__(self, op: str, name: str, target: Any = None, args: Sequence[Any] = (), **meta: Any) -> None:
+        self.op, self.name, self.target, self.args, self.meta = op, name, target, args, meta
+        self.kwargs: dict[str, Any] = {}
+        self.users: list[Step] = []
+
+
+@dataclass
+class RecordedNumber:
+    """Stands in a file's step where an FX node has a SymInt, SymFloat or SymBool."""
+
+    held: Tensor
+
+
+@dataclass
+class Program:
+    steps: Sequence[Any]
+    inputs: list[str]  # the placeholders that the caller fills
+    outputs: list[int]  # the positions of the outputs that the caller gets
+    weights: dict[str, str]  # placeholder -> its name in the state dict
+    ties: dict[str, str]  # placeholder -> an earlier one that is the same weight
+    loaders: dict[str, Callable[[], Any]]  # placeholder -> how to get a small constant as a torch.Tensor
+    ranges: Mapping[Dim, tuple[int | None, int | None]]
+    guards: Sequence[str]  # Python text, such as L['x'].size()[0] % 2 == 0
+    labels: Mapping[Dim, Dim] = field(default_factory=dict)  # what the user called a recorded size
+
+
+class ProgramNode(Node):
+    __slots__ = ()
+
+    @property
+    def module(self) -> str:
+        stack = self.source.meta.get("nn_module_stack")
+        path = str([*stack.values()][-1][0]) if stack else ""
+        return "" if path.startswith("_empty_nn_module_stack") else path
+
+    @property
+    def location(self) -> str:
+        frames = _FRAME.findall(self.source.meta.get("stack_trace") or "")
+        return next((f"{file}:{line}" for file, line in frames[::-1] if not _INSIDE_TORCH.search(file)), "")
+
+
+def body_of(step: Any) -> Sequence[Any] | None:
+    """The steps of the subgraph that an argument refers to, if it does."""
+    if getattr(step, "op", None) != "get_attr":
+        return None
+    if type(step) is Step:
+        return step.meta["body"]  # type: ignore[no-any-return]
+    held = step.graph.owning_module
+    for name in step.target.split("."):
+        held = getattr(held, name)
+    return [*held.graph.nodes] if isinstance(held, torch.fx.GraphModule) else None
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple):
+        for each in tree:
+            yield from leaves(each)
+    elif tree is not None:
+        yield tree
+
+
+def operands_of(step: Any) -> list[Any]:
+    """The steps whose results it reads."""
+    found = leaves((step.args, [*step.kwargs.values()]))
+    return [each for each in found if type(each) is type(step) and body_of(each) is None]
+
+
+def recorded(value: Any) -> Tensor:
+    """The type of a step's `meta["val"]`, or of one leaf of it."""
+    if type(value) is Tensor:
+        return value
+    if isinstance(value, torch.Tensor):
+        dtype = DTYPE_OF.get(value.dtype, UNKNOWN_DTYPE)
+        device = getattr(value, "fake_device", None) or value.device
+        if value.is_nested or value.layout != torch.strided:
+            return Tensor(dtype)
+        if not value._has_symbolic_sizes_strides:
+            return recorded_tensor(dtype, tuple(value.shape), value.stride(), device)
+        steps = [each if type(each) is int else each.node.hint for each in value.stride()]  # type: ignore[attr-defined]
+        return recorded_tensor(dtype, tuple(map(size_of, value.shape)), tuple(steps), device)
+    if isinstance(value, RecordedNumber):
+        return value.held
+    if isinstance(value, torch.SymInt):
+        return Tensor("int64", (), [size_of(value)])
+    if isinstance(value, torch.SymBool | torch.SymFloat):
+        return Tensor("bool" if isinstance(value, torch.SymBool) else "float64", ())
+    return boxed(value) if isinstance(value, int | float) else ANYTHING
+
+
+def size_of(size: Any) -> Dim:
+    return size if type(size) is int else read_sympy(size.node.expr)
