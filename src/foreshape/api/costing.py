@@ -1,9 +1,82 @@
 """The part of a result that says what a run costs, and where it runs."""
 
-from foreshape.engine.inference import Inference
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from foreshape.dims import substitute
+from foreshape.engine.inference import Inference, size_names
+from foreshape.errors import UsageError
+
+if TYPE_CHECKING:
+    from foreshape.analyses.cost import Cost
+    from foreshape.analyses.cost.fitting import Fit
+    from foreshape.analyses.schedule import Schedule
+
+
+def schedule_of(inference: Inference) -> Schedule:
+    """With the costs of the dialect that read the graph."""
+    from foreshape.analyses.schedule import Schedule
+
+    dialect = "onnx" if type(inference.graph).__module__.startswith("foreshape.onnx.") else "torch"
+    return Schedule(inference, import_module(f"foreshape.{dialect}.costs").DIALECT)
 
 
 class Costing:
     """A base of `Result`."""
 
     inference: Inference
+    _infer: Callable[[Mapping[str, int | str]], Inference]
+    _dims: dict[str, int | str]
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """The nodes in the order that they run, with bodies in their places."""
+        return schedule_of(self.inference)
+
+    def cost(self) -> Cost:
+        """FLOPs, bytes and peak memory: in all, by operator and by module."""
+        from foreshape.analyses.cost import Cost
+
+        return Cost(self.schedule)
+
+    def fit(self, memory: str | int, size: str | None = None) -> Fit:
+        """The largest value of an input size at which the peak fits in so much memory, such as "24GiB".
+
+        Every other size must be bound. Without a name, it is the one size that is not.
+        """
+        from foreshape.analyses.cost import Cost
+        from foreshape.analyses.cost.fitting import fit
+        from foreshape.analyses.cost.units import parse_bytes
+        from foreshape.analyses.requirements import size_requirements
+
+        budget = parse_bytes(memory)
+        others = {name: bound for name, bound in self._dims.items() if name != size}
+        inference = (self._infer(others) if size in self._dims else self.inference).raise_faults()
+        name = _only_free(inference.free_sizes, size)
+
+        def cost_at(number: int) -> Cost:
+            sizes = {key: str(substitute(bound, {name: number})) for key, bound in inference.sizes.items()}
+            if name in size_names(
+                inference.graph.inputs.values()
+            ):  # and not only in a formula that was bound
+                sizes[name] = str(number)
+            return Cost(schedule_of(self._infer(sizes).raise_faults()))
+
+        conditions = [each.condition for each in size_requirements(inference)]
+        return fit(Cost(schedule_of(inference)), name, budget, conditions, cost_at)
+
+
+def _only_free(free: list[str], size: str | None) -> str:
+    if size is not None and size not in free:
+        raise UsageError(f"the model has no open size named {size!r}; it has {', '.join(free) or 'none'}")
+    if not free:
+        raise UsageError("the model has no open size to fit; name the one to vary")
+    if len(free) > 1 and size is None:
+        raise UsageError(f"name the size to fit, one of {', '.join(free)}, and bind the others")
+    if others := [name for name in free if name != size and size]:
+        raise UsageError(f"to fit {size}, bind the other sizes too: {', '.join(others)}")
+    return free[0]

@@ -1,0 +1,229 @@
+"""What a run costs in all, by operator and by module."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from math import inf
+from typing import NamedTuple
+
+from foreshape.analyses.cost.liveness import Liveness, Moment, Peak
+from foreshape.analyses.cost.work import Work, is_view, work_of
+from foreshape.analyses.schedule import UNCOUNTED, Repeat, Schedule, Step, elements_of, total
+from foreshape.analyses.schedule.amounts import counted_part, is_counted
+from foreshape.dims import Dim, Unknown, symbols_of
+from foreshape.graph import Node
+from foreshape.types import Tensor
+
+
+class Tally(NamedTuple):
+    nodes: int
+    flops: Dim
+    other_flops: Dim
+    weight_bytes: Dim  # a weight counts where it is first used
+    moved_bytes: Dim
+
+
+class Gap(NamedTuple):
+    """Why a figure holds `uncounted`."""
+
+    cause: str
+    nodes: list[Node]  # none, for an input or a weight
+
+    def __str__(self) -> str:
+        more = f" and {len(self.nodes) - 1:,} more" if len(self.nodes) > 1 else ""
+        return f"{self.cause}, at node {self.nodes[0].label}{more}" if self.nodes else self.cause
+
+
+class Cost:
+    """Each figure is a number, or a formula in the input sizes. What cannot be counted shows as `uncounted`."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._runs: list[tuple[Step, Repeat | None]] = list(
+            zip(schedule.steps, map(schedule.repeats.get, schedule.nodes))
+        )
+        with schedule.scratch():
+            once = {step: work_of(step) for step in dict.fromkeys(schedule.steps)}
+            self._works = {
+                (step, repeat): Work(*map(repeat.total, once[step])) if repeat else once[step]
+                for step, repeat in dict.fromkeys(self._runs)
+            }
+
+    @property
+    def flops(self) -> Dim:
+        """Of matrix products, convolutions and attention: 2 for each multiply-add."""
+        return self._work.flops
+
+    @property
+    def other_flops(self) -> Dim:
+        """All other arithmetic."""
+        return self._work.other_flops
+
+    @property
+    def moved_bytes(self) -> Dim:
+        """What the operators read and write, with none of them fused."""
+        return self._work.moved_bytes
+
+    @cached_property
+    def weight_bytes(self) -> Dim:
+        return _settled(self.liveness.bytes_in(self._weights))
+
+    @cached_property
+    def parameters(self) -> Dim:
+        """The elements of the weights, less the small lists of integers that give shapes and axes."""
+        tensors = map(self.schedule.types.__getitem__, self._weights)
+        return _settled(total(elements_of(each) for each in tensors if _is_parameter(each)))
+
+    @cached_property
+    def peak_bytes(self) -> Dim:
+        """The most that is alive at once, weights and inputs included."""
+        return self.peak.bytes
+
+    @cached_property
+    def peak(self) -> Peak:
+        return self.liveness.peak()
+
+    @cached_property
+    def liveness(self) -> Liveness:
+        return Liveness(self.schedule)
+
+    def memory_at(self, moment: Moment) -> dict[str, Dim]:
+        """What is alive then, by its kind."""
+        kinds: dict[str, list[str]] = defaultdict(list)
+        for name in self.liveness.alive_at(moment.position):
+            kinds[self.kinds.get(name, "activations")].append(name)
+        return {kind: _settled(self.liveness.bytes_in(names)) for kind, names in kinds.items()}
+
+    @cached_property
+    def kinds(self) -> dict[str, str]:
+        """Of each storage that is not an activation."""
+        graph = self.schedule.inference.graph
+        return dict.fromkeys(graph.inputs, "inputs") | dict.fromkeys(self._weights, "weights")
+
+    @cached_property
+    def by_operator(self) -> dict[str, Tally]:
+        return self._tallies([node.call.name for node in self.schedule.nodes])
+
+    @cached_property
+    def by_module(self) -> dict[str, Tally]:
+        """Each module, in the order of the run, with the modules inside it. "" is the whole model."""
+        within: dict[str, list[Tally]] = defaultdict(list)
+        for path, tally in self._tallies(self.schedule.modules).items():
+            parts = path.split(".") if path else []
+            for depth in range(len(parts) + 1):
+                within[".".join(parts[:depth])].append(tally)
+        return {path: _summed(tallies) for path, tallies in within.items()}
+
+    @cached_property
+    def gaps(self) -> list[Gap]:
+        """Empty if everything was counted."""
+        graph, types = self.schedule.inference.graph, self.schedule.types
+        sizes, storages = self.liveness.sizes, self.liveness.storages
+        held = [*self._weights, *graph.inputs]
+        causes: dict[str, list[Node]] = {
+            f'the size of "{name}", {types[name]}, is unknown': []
+            for name in held
+            if not is_counted(sizes[storages.get(name, name)])
+        }
+        for node, run in zip(self.schedule.nodes, self._runs):
+            sized = all(is_counted(sizes[name]) for name in node.outputs if name in sizes)
+            for cause in self._causes(run, sized):
+                causes.setdefault(cause, []).append(node)
+        return [Gap(*item) for item in causes.items()]
+
+    def _causes(self, run: tuple[Step, Repeat | None], is_sized: bool) -> Iterator[str]:
+        (step, repeat), work = run, self._works[run]
+        if is_sized and is_counted(work.flops) and is_counted(work.other_flops) and not repeat:
+            return
+        name = step.call.name
+        if not is_sized:
+            yield f"the size of what {name} makes is unknown"
+        is_ranked = all(getattr(each, "shape", ()) is not None for each in (*step.inputs, *step.outputs))
+        if repeat and not all(map(is_counted, work)):
+            with self.schedule.scratch():
+                if all(map(is_counted, work_of(step))):
+                    yield "sizes change from turn to turn of a loop"
+                    return
+        if not is_counted(work.flops):
+            is_stated = step.traits.flops is not None or getattr(step.call.operator, "axes", None)
+            yield f"the cost of {name} is unknown" + (
+                " without its shapes" if is_stated and not is_ranked else ""
+            )
+        elif not is_counted(work.other_flops) and is_ranked:
+            yield f"the other arithmetic of {name} is unknown"
+
+    @cached_property
+    def unknowns(self) -> list[Unknown]:
+        """The sizes in the figures that data decides."""
+        figures = (*self._work, self.peak_bytes)
+        names = {each.name for figure in figures for each in symbols_of(figure)}
+        return [each for name, each in self.schedule.run.unknowns.items() if name in names]
+
+    def bounds(self, figure: Dim) -> tuple[int, int | None]:
+        """The least and the most that a figure can come to; None where nothing bounds it."""
+        low, high = self.schedule.run.facts.bounds(figure)
+        return int(max(low, 0)), None if high == inf else int(high)
+
+    @cached_property
+    def _work(self) -> Work:
+        return self._work_in(Counter(self._runs))
+
+    def _work_in(self, runs: Counter[tuple[Step, Repeat | None]]) -> Work:
+        works = [(self._works[run], count) for run, count in runs.items()]
+        return Work(*[_settled(total([work[i] * count for work, count in works])) for i in range(3)])
+
+    @cached_property
+    def _weights(self) -> list[str]:
+        storages = self.liveness.storages
+        return list(dict.fromkeys([storages.get(name, name) for name in self.schedule.constants]))
+
+    @cached_property
+    def _first_users(self) -> dict[str, int]:
+        """For each weight, the position of the first node that does more than view it."""
+        unused, storage_of = set(self._weights), self.liveness.storages.get
+        with self.schedule.scratch():
+            idle = {step for step, _ in self._works if step.traits.is_link or is_view(step)}
+        users = {}
+        for position, (node, step) in enumerate(zip(self.schedule.nodes, self.schedule.steps)):
+            for i, name in enumerate(node.inputs):
+                storage = storage_of(name, name)
+                if storage in unused and (step not in idle or (i and not step.traits.is_link)):
+                    unused.remove(storage)
+                    users[storage] = position
+        return users
+
+    def _tallies(self, groups: Sequence[str]) -> dict[str, Tally]:
+        runs: dict[str, Counter[tuple[Step, Repeat | None]]] = defaultdict(Counter)
+        for (group, run), count in Counter(zip(groups, self._runs)).items():
+            if not run[0].traits.is_link:
+                runs[group][run] = count
+        weights: dict[str, list[str]] = defaultdict(list)
+        for name, position in self._first_users.items():
+            weights[groups[position]].append(name)
+        tallies = {}
+        for group, counts in runs.items():
+            flops, other, moved = self._work_in(counts)
+            weight_bytes = _settled(self.liveness.bytes_in(weights[group]))
+            tallies[group] = Tally(counts.total(), flops, other, weight_bytes, moved)
+        return tallies
+
+    def __repr__(self) -> str:
+        names = ("flops", "other_flops", "parameters", "weight_bytes", "moved_bytes", "peak_bytes")
+        lines = [f"  {name}: {getattr(self, name)}" for name in names]
+        return "\n".join(["Cost", *lines, *[f"  uncounted: {gap}" for gap in self.gaps]])
+
+
+def _settled(amount: Dim) -> Dim:
+    """However many unknown parts it has, they are one."""
+    return amount if is_counted(amount) else counted_part(amount) + UNCOUNTED
+
+
+def _summed(tallies: Iterable[Tally]) -> Tally:
+    nodes, *figures = zip(*tallies)
+    return Tally(sum(nodes), *[_settled(total(column)) for column in figures])
+
+
+def _is_parameter(each: object) -> bool:
+    return isinstance(each, Tensor) and (each.value is None or "float" in each.dtype)
