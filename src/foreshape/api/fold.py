@@ -1,0 +1,110 @@
+"""`fs.fold`: a model that computes the same with fewer nodes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
+
+from onnx import ModelProto
+
+from foreshape.errors import UsageError
+from foreshape.onnx.files import load_model
+from foreshape.onnx.fold.counting import Census, take_census
+from foreshape.onnx.fold.rounds import Given, fold_in_place
+from foreshape.onnx.saving import save_model
+from foreshape.onnx.weights import with_weights
+
+if TYPE_CHECKING:
+    from foreshape.onnx.feeds import Feeds
+    from foreshape.onnx.fold.comparing import Comparison
+
+MAX_GROWTH: Final = 1 << 20  # bytes
+
+
+def fold(
+    model: str | os.PathLike[str] | ModelProto,
+    *,
+    dims: Mapping[str, int | str] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    assume: Sequence[str] = (),
+    freeze: bool = False,
+    max_growth: int = MAX_GROWTH,
+    progress: Callable[[str], None] | None = None,
+) -> Folded:
+    """Replace constants and shape arithmetic by their results, and remove what is dead. `model` is not changed.
+
+    `dims`, `inputs`, `assume` and `freeze` are as for `infer`; the folded model serves only the inputs that
+    they describe. A node whose result would add over `max_growth` bytes stays. `progress` is told each step.
+    """
+    if not isinstance(model, str | os.PathLike | ModelProto):
+        raise UsageError(f"cannot fold a {type(model).__name__}; give a path or a ModelProto")
+    if type(max_growth) is not int or max_growth < 0:
+        raise UsageError(f"max_growth is a number of bytes, not {max_growth!r}")
+    original, path = (model, None) if isinstance(model, ModelProto) else (load_model(model), Path(model))
+    given = Given(path and path.parent, dims or {}, inputs or {}, assume, freeze)
+    progress = progress or _keep_quiet
+    folded = ModelProto()
+    folded.CopyFrom(original)
+    fold_in_place(folded, given, max_growth, progress)
+    return Folded(original, folded, path, given, progress)
+
+
+def _keep_quiet(_: str) -> None:
+    pass
+
+
+class Folded:
+    """The folded model, and what went. Weights stay in the original's file until they are asked for."""
+
+    def __init__(
+        self,
+        original: ModelProto,
+        folded: ModelProto,
+        path: Path | None,
+        given: Given,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._original, self._folded, self._path = original, folded, path
+        self._given, self._progress = given, progress
+
+    @cached_property
+    def model(self) -> ModelProto:
+        """With its weights. External data stays external, at the places that the original names."""
+        return with_weights(self._folded) if self._path else self._folded
+
+    @cached_property
+    def before(self) -> Census:
+        return take_census(self._original.graph)
+
+    @cached_property
+    def after(self) -> Census:
+        return take_census(self._folded.graph)
+
+    @property
+    def removed(self) -> dict[str, int]:
+        """How many nodes of each operator went, the most first."""
+        return dict((self.before.operators - self.after.operators).most_common())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it whole or not at all, and copy its external data if `path` is in another folder."""
+        self._progress(f"writing {path}")
+        save_model(vars(self).get("model", self._folded), self._path or "model.onnx", path)
+
+    def verify(self, *feeds: Feeds, runs: int = 3) -> list[Comparison]:
+        """Compare the outputs of both models in onnxruntime, on these inputs or else at `runs` sampled sizes.
+
+        Raises ModelError where they differ.
+        """
+        from foreshape.onnx.fold.comparing import compare
+
+        return compare(self._original, self._folded, self._given, feeds, runs, self._progress)
+
+    def __repr__(self) -> str:
+        before, after = self.before, self.after
+        return (
+            f"Folded: {before.nodes:,} nodes to {after.nodes:,}; "
+            f"size nodes {before.size_nodes:,} to {after.size_nodes:,}"
+        )

@@ -1,0 +1,99 @@
+"""`foreshape fold`."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+import click
+
+from foreshape.cli.options import Request, model_options
+from foreshape.cli.output import complain, print_json, say, table
+from foreshape.errors import UsageError
+
+if TYPE_CHECKING:
+    from foreshape.api.fold import Folded
+
+PROGRESS_INTERVAL: Final = 2.0  # seconds
+_UNITS: Final = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+@click.command("fold")
+@model_options
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the folded model.")
+@click.option("--verify", is_flag=True, help="First compare its outputs with the original's in onnxruntime.")
+@click.option("--feed", "feeds", multiple=True, metavar="FILE", help="Verify on the inputs in an .npz file.")
+@click.option(
+    "--max-growth", default="1MB", show_default=True, metavar="BYTES", help="What one folded node may add."
+)
+def command(
+    request: Request, output: Path | None, verify: bool, feeds: Sequence[str], max_growth: str
+) -> None:
+    """Replace the constants and shape arithmetic of MODEL by their results, and remove what is dead.
+
+    With --dim for every size, the model becomes static. Without -o, nothing is written.
+    """
+    from foreshape.api.fold import fold
+
+    folded = fold(
+        request.model,
+        dims=request.dims,
+        inputs=request.inputs,
+        assume=request.assume,
+        freeze=request.freeze,
+        max_growth=_bytes(max_growth),
+        progress=_Progress(),
+    )
+    runs = folded.verify(*feeds) if verify or feeds else []
+    if output:
+        folded.save(output)
+    before, after = folded.before, folded.after
+    if request.as_json:
+        print_json(
+            {
+                "nodes": {"before": before.nodes, "after": after.nodes},
+                "size_nodes": {"before": before.size_nodes, "after": after.size_nodes},
+                "operators": {name: {"before": old, "after": new} for name, old, new in _changes(folded)},
+                "verified": [run._asdict() for run in runs],
+                "output": output,
+            }
+        )
+        return
+    totals = [("all nodes", before.nodes, after.nodes), ("size nodes", before.size_nodes, after.size_nodes)]
+    rows = [(name, f"{old:,}", f"{new:,}") for name, old, new in (*_changes(folded), *totals)]
+    table(rows, header=["operator", "before", "after"], right=[1, 2])
+    for run in runs:
+        where = ", ".join(f"{name}={size}" for name, size in run.sizes.items()) or "its fixed sizes"
+        say(
+            f"Same outputs at {where}" + (f", within {run.difference:.2g}." if run.difference else "."),
+            fg="green",
+        )
+    say(f"Wrote {output}." if output else "Nothing was written; give -o FILE.")
+
+
+def _changes(folded: Folded) -> list[tuple[str, int, int]]:
+    before, after = folded.before.operators, folded.after.operators
+    changed = sorted(name for name in before | after if before[name] != after[name])
+    return sorted(((name, before[name], after[name]) for name in changed), key=lambda row: row[2] - row[1])
+
+
+def _bytes(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", text.strip().lower())
+    if found is None:
+        raise UsageError(f"cannot read --max-growth {text!r}; write it like 4096, 64KB or 16MB")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+class _Progress:
+    """Short work says nothing; long work says on stderr where it is, every so often."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self, step: str) -> None:
+        if time.monotonic() - self._last >= PROGRESS_INTERVAL:
+            self._last = time.monotonic()
+            complain(f"{step} ...")

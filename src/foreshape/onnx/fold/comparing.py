@@ -1,0 +1,135 @@
+"""Run the original and the folded model in onnxruntime, and compare their outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from onnx import AttributeProto, ModelProto, NodeProto, helper
+
+from foreshape.engine.inference import Inference
+from foreshape.errors import ModelError, UsageError
+from foreshape.onnx.feeds import Feeds, read_feeds, sizes_of
+from foreshape.onnx.fold.rounds import Given
+from foreshape.onnx.fold.scopes import subgraphs
+from foreshape.onnx.runtime import Refusal, Session
+from foreshape.onnx.sampling import make_feeds, sample_sizes
+from foreshape.onnx.weights import with_weights
+
+# Of the greatest element. A kernel may sum in another order once an operand is a constant.
+_TOLERANCES: Final = {8: 1e-9, 4: 1e-4, 2: 1e-2}  # by the bytes of a float
+_SEEDS: Final = {
+    "Dropout": 0,
+    **dict.fromkeys(("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"), 0.0),
+    **dict.fromkeys(("RandomUniform", "RandomUniformLike"), 0.0),
+}
+
+_Outputs = Mapping[str, Any]
+
+
+class Comparison(NamedTuple):
+    """One run in which both models agreed. `difference` is the greatest between two floats."""
+
+    sizes: dict[str, int]
+    difference: float
+
+
+def compare(
+    original: ModelProto,
+    folded: ModelProto,
+    given: Given,
+    feeds: Sequence[Feeds],
+    runs: int,
+    progress: Callable[[str], None],
+) -> list[Comparison]:
+    """On each of `feeds`, or else at `runs` sampled sizes. Inputs that the original refuses prove nothing."""
+    inference = given.infer(original, cautious=False)
+    cases = [read_feeds(each, inference) for each in feeds] or _sampled(inference, runs)
+    sizes = [sizes_of(case, inference) for case in cases]
+
+    def run_each(model: ModelProto, role: str, numbers: Sequence[int]) -> dict[int, _Outputs | Refusal]:
+        progress(f"loading the {role} model in onnxruntime")
+        retyped = {name: inference.graph.inputs[name] for name in given.inputs if role == "original"}
+        session = Session(_seeded(with_weights(model)), folder=given.folder, inputs=retyped)
+        found: dict[int, _Outputs | Refusal] = {}
+        for number in numbers:
+            progress(f"running the {role} model at {sizes[number]}")
+            try:
+                found[number] = session.run(cases[number])
+            except Refusal as refusal:
+                found[number] = refusal
+        return found
+
+    expected = run_each(original, "original", range(len(cases)))
+    accepted = [number for number, outputs in expected.items() if not isinstance(outputs, Refusal)]
+    if not accepted:
+        raise ModelError(f"the original model runs on none of the inputs; give it your own: {expected[0]}")
+    if len(accepted) < len(cases):  # a refused run may have drawn random numbers
+        expected = run_each(original, "original", accepted)
+    got = run_each(folded, "folded", accepted)
+    return [_compared(sizes[number], expected[number], got[number]) for number in accepted]
+
+
+def _sampled(inference: Inference, runs: int) -> list[dict[str, Any]]:
+    if runs < 1:
+        raise UsageError("the number of runs must be at least 1")
+    samples = sample_sizes(inference, runs)
+    if not samples:
+        raise ModelError("found no small sizes that meet the model's requirements; give inputs of your own")
+    return [make_feeds(inference, sizes, seed=seed) for seed, sizes in enumerate(samples)]
+
+
+def _seeded(model: ModelProto) -> ModelProto:
+    """With every random operator drawing the same numbers in every session."""
+    pending: list[NodeProto] = [node for holder in (model.graph, *model.functions) for node in holder.node]
+    for node in pending:
+        pending += [inner for body in subgraphs(node) for inner in body.node]
+        is_seedable = node.op_type != "Dropout" or len(node.input) > 1
+        if node.op_type in _SEEDS and is_seedable and not any(map(_is_seed, node.attribute)):
+            node.attribute.append(helper.make_attribute("seed", _SEEDS[node.op_type]))
+    return model
+
+
+def _is_seed(attribute: AttributeProto) -> bool:
+    return attribute.name == "seed"
+
+
+def _compared(sizes: dict[str, int], expected: _Outputs | Refusal, got: _Outputs | Refusal) -> Comparison:
+    failure = f"the folded model differs from the original at {sizes}:"
+    if isinstance(got, Refusal) or isinstance(expected, Refusal):
+        raise ModelError(f"{failure} only one runs: {got if isinstance(got, Refusal) else expected}")
+    greatest = 0.0
+    for name, wanted in expected.items():
+        try:
+            greatest = max(greatest, _difference(wanted, got[name]))
+        except _Mismatch as mismatch:
+            raise ModelError(f'{failure} the output "{name}" {mismatch}') from None
+    return Comparison(sizes, greatest)
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def _difference(wanted: Any, got: Any) -> float:
+    if isinstance(wanted, dict) and isinstance(got, dict) and wanted.keys() == got.keys():
+        wanted, got = list(wanted.values()), [got[key] for key in wanted]
+    if isinstance(wanted, list) and isinstance(got, list):
+        if len(wanted) != len(got):
+            raise _Mismatch(f"has {len(got)} items, and had {len(wanted)}")
+        return max(map(_difference, wanted, got), default=0.0)
+    wanted, got = np.asarray(wanted), np.asarray(got)
+    if (wanted.dtype, wanted.shape) != (got.dtype, got.shape):
+        raise _Mismatch(f"is {got.dtype}{list(got.shape)}, and was {wanted.dtype}{list(wanted.shape)}")
+    if "float" not in wanted.dtype.name:
+        if not np.array_equal(wanted, got):
+            raise _Mismatch("has other elements")
+        return 0.0
+    tolerance = _TOLERANCES.get(wanted.dtype.itemsize, 0.0)
+    wanted, got = wanted.astype(np.float64), got.astype(np.float64)
+    finite = np.isfinite(wanted)
+    if not np.array_equal(wanted[~finite], got[~finite], equal_nan=True):
+        raise _Mismatch("has other infinities or NaNs")
+    difference = float(np.abs(wanted[finite] - got[finite]).max(initial=0.0))
+    if not difference <= tolerance * np.abs(wanted[finite]).max(initial=0.0):
+        raise _Mismatch(f"differs by {difference:.3g}")
+    return difference

@@ -1,0 +1,99 @@
+"""Infer the model, run the passes over each graph, and do it again while that may tell more."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Final
+
+from onnx import ModelProto
+
+from foreshape.engine.inference import Inference, infer_graph, override_inputs
+from foreshape.graph import Node
+from foreshape.onnx.fold.branches import inline_branches
+from foreshape.onnx.fold.constants import Budget, ConstantFolder
+from foreshape.onnx.fold.declarations import declare_inputs, refresh_declarations
+from foreshape.onnx.fold.draft import Draft, Shared
+from foreshape.onnx.fold.merging import Merger
+from foreshape.onnx.fold.no_ops import drop_no_op
+from foreshape.onnx.fold.scopes import captured_by
+from foreshape.onnx.fold.sizes import rebuild_sizes
+from foreshape.onnx.fold.targets import fix_target
+from foreshape.onnx.fold.tidying import drop_unused_functions, prepare
+from foreshape.onnx.fold.writing import write_back
+from foreshape.onnx.reading import OnnxGraph, read_model
+
+MAX_ROUNDS: Final = 4
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user says of the model."""
+
+    folder: Path | None = None
+    dims: Mapping[str, int | str] = field(default_factory=dict)
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    assume: Sequence[str] = ()
+    freeze: bool = False
+
+    def infer(self, model: ModelProto, *, cautious: bool) -> Inference:
+        graph = read_model(model, folder=self.folder, freeze=self.freeze)
+        override_inputs(graph, self.inputs)
+        return infer_graph(graph, self.dims, self.assume, cautious=cautious).raise_faults()
+
+
+def fold_in_place(model: ModelProto, given: Given, growth: int, progress: Progress) -> None:
+    names, budget = prepare(model, given.folder, given.freeze), Budget(growth)
+    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+    for number in range(1, MAX_ROUNDS + 1):
+        progress(f"round {number}: inferring")
+        inference = given.infer(model, cautious=True)
+        graph = inference.graph
+        assert isinstance(graph, OnnxGraph)
+        draft = Draft(graph, inference.types, Shared(names, opset, inference.bodies))
+        with inference.run:
+            _run_passes(draft, budget, lambda text, number=number: progress(f"round {number}: {text}"))  # type: ignore[misc]
+        write_back(draft, is_main=True)
+        refresh_declarations(model.graph, draft.types, inference)
+        if not _may_tell_more(inference, draft):
+            break
+    declare_inputs(model.graph, inference, given.inputs)
+    drop_unused_functions(model)
+
+
+def _may_tell_more(inference: Inference, draft: Draft) -> bool:
+    """Merged nodes share their unknowns, and an inlined branch its facts."""
+    has_changed = [node.source for node in inference.graph.nodes] != [node.source for node in draft.nodes]
+    return has_changed and bool(inference.run.unknowns or inference.bodies)
+
+
+def _run_passes(draft: Draft, budget: Budget, progress: Progress) -> None:
+    inline_branches(draft)
+    draft.sweep(drop_no_op, fix_target)
+    draft.prune()
+    draft.sweep(Merger(), ConstantFolder(draft, budget, progress))
+    draft.prune()
+    draft.sweep(partial(_fold_subgraphs, budget, progress))
+    rebuild_sizes(draft)
+    draft.prune()
+    draft.sweep(Merger())
+    draft.prune()
+
+
+def _fold_subgraphs(budget: Budget, progress: Progress, draft: Draft, node: Node) -> bool:
+    bodies = [each for each in node.call.attributes.values() if isinstance(each, OnnxGraph)]
+    # A loop of no turns takes the shapes of its outputs from what the runtime can infer of its body.
+    is_ranked = all(getattr(draft.types.get(name), "shape", ()) is not None for name in node.outputs)
+    if not bodies or not (is_ranked or node.call.name == "If"):
+        return False
+    for body in filter(draft.shared.bodies.__contains__, bodies):
+        inner = Draft(body, draft.shared.bodies[body], draft.shared)
+        for name in body.captures():
+            outer = draft.shared.resolve(name)
+            inner.types[outer] = draft.types[outer] if draft.is_constant(outer) else inner.types[name]
+        _run_passes(inner, budget, progress)
+        write_back(inner, is_main=False)
+    node.inputs = [*node.inputs[: len(node.source.input)], *captured_by(node.source)]
+    return False
