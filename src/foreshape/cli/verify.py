@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 )
 @click.option("--runs", default=3, show_default=True, help="How many sizes to try, without --feed.")
 @click.option("--seed", default=0, help="Choose other sizes and made-up inputs.")
-@click.option("--annotations", is_flag=True, help="Hold the types that the file declares, whoever wrote them.")
+@click.option(
+    "--annotations", is_flag=True, help="Hold the types that the file declares, whoever wrote them."
+)
 def command(request: Request, feeds: Sequence[str], runs: int, seed: int, annotations: bool) -> None:
     """Run the ONNX model MODEL in onnxruntime, and hold every claim against what comes out.
 

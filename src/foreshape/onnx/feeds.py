@@ -18,6 +18,10 @@ Feeds: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
 def read_feeds(feeds: Feeds, inference: Inference) -> dict[str, Any]:
     """One value for each input that has no default."""
+    if not isinstance(feeds, Mapping | str | os.PathLike):
+        raise UsageError(
+            f"cannot feed a {type(feeds).__name__}; give arrays by input name, or a file of them"
+        )
     inputs = inference.graph.inputs
     required = [name for name in inputs if name not in inference.graph.defaults]
     given = feeds if isinstance(feeds, Mapping) else _load(Path(feeds))

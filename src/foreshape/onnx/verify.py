@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final
@@ -90,15 +90,16 @@ def verify_model(
         raise UsageError("the model declares the type of no tensor, so there is no annotation to check")
     cases = [read_feeds(each, inference) for each in feeds] or _sampled(inference, runs, seed)
     input_sizes = [sizes_of(case, inference) for case in cases]
-    session = Session(with_weights(model), [*claims, *graph.defaults], folder=graph.folder, inputs=graph.inputs)
+    exposed = [*graph.producers, *graph.defaults]
+    session = Session(with_weights(model), exposed, folder=graph.folder, inputs=graph.inputs)
     trials = []
     for case, sizes in zip(cases, input_sizes):
         try:
-            tensors = session.run(case)
+            tensors = case | session.run(case)
         except Refusal as refusal:
             trials.append(Trial(sizes, refusal=_explained(refusal, inference, sizes)))
             continue
-        sizes = sizes_of({name: tensors[name] for name in graph.defaults} | case, inference)
+        sizes = sizes_of({name: tensors[name] for name in graph.inputs}, inference)
         hold = _hold_annotations if annotations else hold_inference
         trials.append(hold(inference, claims, sizes, tensors))
     return Verification(trials)
@@ -121,12 +122,11 @@ def _explained(refusal: Refusal, inference: Inference, sizes: Mapping[str, int])
 
 
 def inferred_claims(inference: Inference) -> dict[str, Type]:
-    """The type of each computed tensor, with all that is known of its elements."""
-    names = list(inference.graph.producers)
-    shown = {name: inference.type_with_value(name) for name in names}
-    walk = inference.walk
-    if walk is None:
-        return shown
+    """The type of each input and computed tensor, with all that is known of its elements."""
+    names, walk = [*inference.graph.inputs, *inference.graph.producers], inference.walk
+    assert walk is not None
+    for name in names:
+        inference.type_with_value(name)
     with inference.run:  # the walk's own types hold the names given to data, which sizes may be formulas in
         return {name: walk.settler.settle(walk.types[name]) for name in names}
 
@@ -143,7 +143,7 @@ def hold_inference(
         audit = _audit(bound, inferred_claims(bound), {}, tensors)
         beyond = _broken_assumptions(bound, audit)  # those on sizes that depend on data
         outside, contradictions = outside + beyond, [] if beyond else audit.contradictions
-    return Trial(sizes, len(claims), contradictions, outside=outside)
+    return Trial(sizes, len(inference.graph.producers), contradictions, outside=outside)
 
 
 def _broken_assumptions(inference: Inference, audit: Audit) -> list[Assumption]:
@@ -159,8 +159,7 @@ def _audit(
         for name, each in inference.run.unknowns.items()
         if each.definition is not None
     }
-    inputs = {name: inference.types[name] for name in inference.graph.inputs if name in tensors}
-    audit = _settled(Audit(sizes, definitions), {**inputs, **claims}.items(), tensors)
+    audit = _settled(Audit(sizes, definitions), claims, tensors)
     audit.contradictions += _broken_conditions(inference, audit)
     return audit
 
@@ -183,12 +182,12 @@ def _hold_annotations(
 ) -> Trial:
     bound = {name: substitute(size, sizes) for name, size in inference.sizes.items()}
     known = sizes | {name: size for name, size in bound.items() if isinstance(size, int)}
-    audit = _settled(Audit(known, formulas_in(claims, known)), claims.items(), tensors)
+    audit = _settled(Audit(known, formulas_in(claims, known)), claims, tensors)
     return Trial(sizes, len(claims), audit.contradictions)
 
 
-def _settled(audit: Audit, claims: Iterable[tuple[str, Type]], tensors: Mapping[str, Any]) -> Audit:
-    for name, claim in claims:
+def _settled(audit: Audit, claims: Mapping[str, Type], tensors: Mapping[str, Any]) -> Audit:
+    for name, claim in claims.items():
         audit.hold(name, claim, tensors[name])
     audit.settle()
     return audit

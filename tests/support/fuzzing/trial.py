@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 import foreshape as fs
 from foreshape.dims import substitute_in
 from foreshape.onnx.runtime import Refusal, Session
@@ -22,7 +24,7 @@ def try_seed(seed):
     result = fs.infer(model, strict=False)
     claims = inferred_claims(result.inference)
     try:
-        session = Session(model, claims, threads=1)
+        session = Session(model, result.inference.graph.producers, threads=1)
     except Refusal:
         return Outcome()
     runs, excused, findings = 0, 0, []
@@ -34,11 +36,11 @@ def try_seed(seed):
             continue
         runs += 1
         found = _contradictions(result, claims, sizes, tensors)
-        if found and _skipped_a_check(result.bind(sizes).inference, tensors):
+        if found and _is_invalid(result.bind(sizes).inference, tensors):
             excused += 1
         elif found:
             findings.append(f"at {sizes}: {found[0]}")
-    return Outcome(runs, runs * len(claims), excused, tuple(findings))
+    return Outcome(runs, runs * len(session.names), excused, tuple(findings))
 
 
 def infer_alone(seed):
@@ -59,8 +61,21 @@ def _contradictions(result, claims, sizes, tensors):
     ]
 
 
+def _is_invalid(inference, tensors):
+    """Whether the run is outside the promise."""
+    return _skipped_a_check(inference, tensors) or any(
+        _casts_infinity(node, tensors) for node in inference.graph.nodes if node.call.name == "Cast"
+    )
+
+
+def _casts_infinity(node, tensors):
+    """The spec leaves the result undefined, and sums of what comes out overflow."""
+    source, result = tensors.get(node.inputs[0], 0), tensors[node.outputs[0]]
+    return result.dtype == np.int64 and not np.isfinite(source).all()
+
+
 def _skipped_a_check(inference, tensors):
-    """Whether the run is outside the promise: Concat and GatherND skip their checks on an empty input."""
+    """Concat and GatherND skip their checks on an empty input."""
     joins = [node for node in inference.graph.nodes if node.call.name in ("Concat", "ConcatFromSequence")]
     refusals = [(each.node, each.error.reason) for each in inference.faults]
     refusals += [(each.node, each.reason) for each in inference.run.requirements]

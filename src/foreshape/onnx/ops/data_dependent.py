@@ -1,7 +1,11 @@
 """Operators whose output sizes depend on data: one bounded unknown each."""
 
-from foreshape.dims import Dim, at_least, maximum, minimum, product, proves, require, unify, unknown
+from typing import cast
+
+from foreshape.dims import Dim, at_least, maximum, minimum, proves, require, unify, unknown
 from foreshape.registry import op
+from foreshape.rules.reshaping import transpose
+from foreshape.rules.slicing import Cut, cut
 from foreshape.rules.values import normalize_axis, uniform, with_size
 from foreshape.types import Tensor
 
@@ -30,8 +34,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     (length,) = condition.of_rank(1, "the condition")
     considered = minimum(length, shape[axis])
     if considered != length:
-        known = condition.value is not None and isinstance(considered, int)
-        condition = Tensor("bool", (considered,), condition.elements[:considered] if known else None)  # type: ignore[misc]
+        condition = cut(condition, {0: Cut(0, considered)})
     return Tensor(x.dtype, with_size(shape, axis, _count_nonzero(condition, "kept", considered)))
 
 
@@ -40,10 +43,13 @@ def unique(x: Tensor, *, axis: int | None = None) -> list[Tensor]:
     shape = (x.count,) if axis is None else x.dims
     axis = normalize_axis(axis or 0, len(shape))
     total = shape[axis]
-    if x.value and not x.is_symbolic:
-        run = len(x.value) // product(shape[: axis + 1])
-        rows = [[e for i, e in enumerate(x.value) if i // run % total == row] for row in range(total)]  # type: ignore[arg-type,operator]
-        count: Dim = len(set(map(tuple, rows)))
+    if x.count == 0:
+        count = minimum(total, 1)
+    elif x.value and not x.is_symbolic:
+        order = sorted(range(len(shape)), key=lambda each: each != axis)
+        flat = transpose(Tensor(x.dtype, shape, x.value), order).elements
+        run = len(flat) // cast(int, total)
+        count = len({flat[start : start + run] for start in range(0, len(flat), run)})
     else:
         count = unknown(
             "it counts distinct items", "unique", low=1 if proves(at_least(x.count, 1)) else 0, high=total
