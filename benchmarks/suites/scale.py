@@ -14,9 +14,8 @@ NODES_PER_LAYER = 5
 
 def layered_model(layers: int, width: int) -> ModelProto:
     """Each layer has a weight of `width` squared, and a Reshape to a computed shape."""
-    model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": 21]> g (float[batch, seq, {width}] x0) => (float[] x{layers}) {{}}'
-    )
+    signature = f"g (float[batch, seq, {width}] x0) => (float[] x{layers})"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {signature} {{}}')
     for i in range(layers):
         model.graph.initializer.add(
             name=f"w{i}", data_type=TensorProto.FLOAT, dims=[width, width], raw_data=b"\1" * (4 * width**2)

@@ -67,7 +67,11 @@ def check(inference: Inference, rebind: Rebind) -> Check:
     indices = review_indices(inference)
     faults = _in_order([*inference.faults, *indices.faults], inference)
     unchecked = unchecked_nodes(inference, indices.unchecked)
-    assumptions = [*inference.run.assumptions.values(), *indices.assumptions]
+    assumptions = list(inference.run.assumptions.values())
+    if faults:  # past a fault, the sizes that it left unknown would pass for data
+        undecided = []
+    else:
+        assumptions += indices.assumptions
     runs = None if requirements or undecided or unchecked or _on_sizes(assumptions) else True
     if faults or contradict([each.condition for each in requirements]):
         runs = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Final, NamedTuple
 
 from foreshape.analyses.sources import Place, Sources
@@ -55,19 +56,30 @@ class Explanation:
             yield f"Lost at {loss}" if loss.node else f"Not exact, since {loss}"
 
 
-def explain(inference: Inference, name: str, unbound: Inference | None = None) -> Explanation:
+class Explainer:
     """`unbound` is the same model before its sizes were bound: formulas say more than numbers do."""
-    each = inference.types[name]
-    axes = []
-    for axis, size in enumerate(each.sizes() if isinstance(each, Tensor) else ()):
-        place = Place(name, axis)
-        if unbound and _agrees(unbound, place, size, inference):
-            steps = _Chain(unbound).trace(place)
-            axes.append([step._replace(number=_number(step.size, inference)) for step in steps])
-        else:
-            axes.append(_Chain(inference).trace(place))
-    losses = [] if each.is_exact else [loss for loss in find_losses(inference) if name in loss.tensors]
-    return Explanation(name, each, origin_of(name, inference.graph), axes, losses)
+
+    def __init__(self, inference: Inference, unbound: Inference | None = None) -> None:
+        self._inference = inference
+        self._sources = Sources(inference)
+        self._unbound_sources = unbound and Sources(unbound)
+
+    def explain(self, name: str) -> Explanation:
+        each = self._inference.types[name]
+        sizes = each.sizes() if isinstance(each, Tensor) else ()
+        axes = [self._steps(Place(name, axis), size) for axis, size in enumerate(sizes)]
+        losses = [] if each.is_exact else [loss for loss in self._losses if name in loss.tensors]
+        return Explanation(name, each, origin_of(name, self._inference.graph), axes, losses)
+
+    def _steps(self, place: Place, size: Dim) -> list[Step]:
+        unbound, bound = self._unbound_sources, self._inference
+        if unbound and _agrees(unbound.inference, place, size, bound):
+            return [step._replace(number=_number(step.size, bound)) for step in _Chain(unbound).trace(place)]
+        return _Chain(self._sources).trace(place)
+
+    @cached_property
+    def _losses(self) -> list[Loss]:
+        return find_losses(self._inference)
 
 
 def _agrees(unbound: Inference, place: Place, size: Dim, bound: Inference) -> bool:
@@ -89,10 +101,8 @@ def _number(size: Dim, bound: Inference) -> int | None:
 class _Chain:
     """A formula counts as made where it stands first, so one that is taken apart and rebuilt is one step."""
 
-    def __init__(self, inference: Inference) -> None:
-        self._inference, self._graph = inference, inference.graph
-        self._sources = Sources(inference)
-        self._order = {name: i for i, name in enumerate(self._graph.producers)}
+    def __init__(self, sources: Sources) -> None:
+        self._sources, self._inference, self._graph = sources, sources.inference, sources.inference.graph
         self._made: dict[Hashable, tuple[Place, list[Place]]] = {}  # where, and from what
 
     def trace(self, start: Place) -> list[Step]:
@@ -120,7 +130,7 @@ class _Chain:
         return size if isinstance(size, Expr) else place
 
     def _age(self, place: Place) -> int:
-        return self._order.get(place.tensor, -1)
+        return self._sources.order.get(place.tensor, -1)
 
     def _follow(self, place: Place, visited: set[Place]) -> tuple[Place | None, list[Place]]:
         """Back through the nodes that only pass the size on. None if that joins a path already taken."""

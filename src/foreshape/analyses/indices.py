@@ -110,7 +110,7 @@ def _has_exact_value(each: Type | None) -> bool:
 
 
 def _limits(call: Call, inputs: list[Type | None], position: int) -> list[Dim | None]:
-    """For each thing that the rule requires of the elements of an input, the length that it bounds them by."""
+    """For each thing that the rule requires of an input's elements, the length that it bounds them by."""
     given = inputs[position]
     assert isinstance(given, Tensor)
     marked = Tensor(given.dtype, given.shape, span=(_MARKER, _MARKER))

@@ -19,7 +19,7 @@ MAX_ROUNDING: Final = 7  # blind guesses round to powers of two up to this expon
 
 
 def nearest_that_work(given: Sizes, conditions: Sequence[Condition], refusal: Refusal) -> list[Sizes]:
-    """The nearest; then the nearest that only cut sizes, and the nearest that only pad them."""
+    """The nearest; then the nearest that only cut sizes, that only pad them, or that move other sizes."""
     refusals: dict[tuple[int, ...], ShapeError | None] = {}
 
     def works(sizes: Sizes) -> bool:
@@ -33,7 +33,12 @@ def nearest_that_work(given: Sizes, conditions: Sequence[Condition], refusal: Re
         cut = [each for each in candidates if all(min(1, n) <= each[name] <= n for name, n in given.items())]
         padded = [each for each in candidates if all(each[name] >= n for name, n in given.items())]
         found = [each for group in (candidates, cut, padded) for each in islice(filter(works, group), 1)]
-        return [each for i, each in enumerate(found) if each not in found[:i]]
+        found = [each for i, each in enumerate(found) if each not in found[:i]]
+        if len(found) == 1:
+            held = [name for name, size in found[0].items() if size != given[name]]
+            others = (each for each in cut + padded if all(each[name] == given[name] for name in held))
+            found += islice(filter(works, others), 1)
+        return found
 
     if found := best(repairs(given, conditions)):
         return found

@@ -5,13 +5,14 @@ marker in place of each size, and the markers that come out are its sources.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from foreshape.dims import Dim, Expr, Run, symbol, symbols_of
 from foreshape.engine.calling import apply_rule
 from foreshape.engine.inference import Inference
 from foreshape.errors import ForeshapeError
-from foreshape.graph import Node
+from foreshape.graph import Call, Node
 from foreshape.types import INTEGER_RANGES, MAX_CARRIED, Tensor, Type
 
 
@@ -26,49 +27,60 @@ class Place(NamedTuple):
         return f'{"element" if self.is_element else "axis"} {self.position} of "{self.tensor}"'
 
 
+class _Mark(NamedTuple):
+    """A place among the inputs or the outputs of any node."""
+
+    operand: int
+    position: int
+    is_element: bool
+
+
 class Sources:
     def __init__(self, inference: Inference) -> None:
-        self._inference = inference
+        self.inference = inference
+        self.order = {name: i for i, name in enumerate(inference.graph.producers)}
+        self._simplify = inference.run.facts.simplify
+        self._type_of = cache(self._valued)
+        self._sources = cache(self._find)  # repeated layers are looked into once
 
     def size_at(self, place: Place) -> Dim:
-        size = _sizes(self._type_of(place.tensor), place.is_element)[place.position]
-        return self._inference.run.facts.simplify(size)
+        return self._simplify(_sizes(self._type_of(place.tensor), place.is_element)[place.position])
 
     def of(self, place: Place, node: Node) -> list[Place]:
         """`node` makes the place's tensor. A source of the very same size comes alone."""
-        size = self.size_at(place)
-        found = [each for name in dict.fromkeys(node.inputs) for each in self._places(name)]
-        if isinstance(size, Expr):
-            found = [each for each in found if not size.symbols.isdisjoint(symbols_of(self.size_at(each)))]
-            same = [each for each in found if self.size_at(each) == size]
-            return same[:1] or self._marked(place, node) or found
-        if not node.call.bodies:
-            found = self._marked(place, node)
-            return [each for each in found if self.size_at(each) == size][:1] or found
-        return []
+        made = _Mark(node.outputs.index(place.tensor), place.position, place.is_element)
+        found = self._sources(node.call, made, self.size_at(place), *map(self._type_of, node.inputs))
+        places = [Place(node.inputs[each.operand], each.position, each.is_element) for each in found]
+        return list(dict.fromkeys(places))
 
-    def _type_of(self, name: str) -> Type | None:
-        found = self._inference.types.get(name)
-        if isinstance(found, Tensor) and found.value is None:
-            return self._inference.type_with_value(name)
+    def _valued(self, name: str) -> Type | None:
+        found = self.inference.types.get(name)
+        if isinstance(found, Tensor) and found.value is None and found.dtype in INTEGER_RANGES:
+            return self.inference.type_with_value(name)
         return found
 
-    def _places(self, name: str) -> Iterator[Place]:
-        each = self._type_of(name)
-        for is_element in (True, False):
-            yield from (Place(name, i, is_element) for i in range(len(_sizes(each, is_element))))
+    def _find(self, call: Call, made: _Mark, size: Dim, *inputs: Type | None) -> list[_Mark]:
+        given = {
+            _Mark(operand, position, is_element): self._simplify(each)
+            for operand, tensor in enumerate(inputs)
+            for is_element in (True, False)
+            for position, each in enumerate(_sizes(tensor, is_element))
+        }
+        if isinstance(size, int):
+            found = _marks(call, made, inputs)
+            return [mark for mark in found if given[mark] == size][:1] or found
+        found = [mark for mark, each in given.items() if not size.symbols.isdisjoint(symbols_of(each))]
+        return [mark for mark in found if given[mark] == size][:1] or _marks(call, made, inputs) or found
 
-    def _marked(self, place: Place, node: Node) -> list[Place]:
-        """Shapes are marked all at once. Values go one input at a time, since an axis must stay a number."""
-        if node.call.operator is None or node.call.bodies:
-            return []
-        inputs = [self._type_of(name) for name in node.inputs]
-        valued = [i for i, each in enumerate(inputs) if _sizes(each, True)]
-        trials = [{i: True} for i in valued] + [{i: False for i in range(len(inputs)) if i not in valued}]
-        found = [each for trial in trials for each in _try(place, node, inputs, trial)]
-        return list(
-            dict.fromkeys(found or _try(place, node, inputs, dict.fromkeys(range(len(inputs)), False)))
-        )
+
+def _marks(call: Call, made: _Mark, inputs: Sequence[Type | None]) -> list[_Mark]:
+    """Shapes are marked all at once. Values go one input at a time, since an axis must stay a number."""
+    if call.operator is None or call.bodies:
+        return []
+    valued = [i for i, each in enumerate(inputs) if _sizes(each, True)]
+    trials = [{i: True} for i in valued] + [{i: False for i in range(len(inputs)) if i not in valued}]
+    found = [each for trial in trials for each in _try(call, made, inputs, trial)]
+    return found or _try(call, made, inputs, dict.fromkeys(range(len(inputs)), False))
 
 
 def _sizes(each: Type | None, elements: bool) -> Sequence[Dim]:
@@ -81,30 +93,30 @@ def _sizes(each: Type | None, elements: bool) -> Sequence[Dim]:
     )
 
 
-def _try(place: Place, node: Node, inputs: list[Type | None], marking: dict[int, bool]) -> list[Place]:
+def _try(call: Call, made: _Mark, inputs: Sequence[Type | None], marking: dict[int, bool]) -> list[_Mark]:
     """`marking` says of each input to mark whether that is its elements, or its shape."""
-    markers: dict[Expr, Place] = {}
+    markers: dict[Expr, _Mark] = {}
 
-    def mark(name: str, sizes: Sequence[Dim], is_element: bool) -> Iterator[Dim]:
+    def mark(operand: int, sizes: Sequence[Dim], is_element: bool) -> Iterator[Dim]:
         for position, size in enumerate(sizes):
             if is_element and isinstance(size, int) and size <= 0:  # such as -1 for "what is left"
                 yield size
             else:
-                markers[marker := symbol(f"\0{len(markers)}")] = Place(name, position, is_element)
+                markers[marker := symbol(f"\0{len(markers)}")] = _Mark(operand, position, is_element)
                 yield marker
 
     marked = list(inputs)
     for i, is_element in marking.items():
         each = inputs[i]
         if isinstance(each, Tensor) and each.shape is not None:
-            sizes = mark(node.inputs[i], _sizes(each, is_element), is_element)
+            sizes = mark(i, _sizes(each, is_element), is_element)
             marked[i] = Tensor(each.dtype, each.shape, sizes) if is_element else Tensor(each.dtype, sizes)
     with Run() as run:
         run.declare(markers)
         try:
-            output = apply_rule(node.call, marked)[list(node.outputs).index(place.tensor)]
+            output = apply_rule(call, marked)[made.operand]
         except ForeshapeError:
             return []
-    outcome = _sizes(output, place.is_element)[place.position : place.position + 1]
+    outcome = _sizes(output, made.is_element)[made.position : made.position + 1]
     symbols = {each.expr for size in outcome for each in symbols_of(size)}
     return [source for marker, source in markers.items() if marker in symbols]

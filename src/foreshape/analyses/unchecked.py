@@ -23,20 +23,11 @@ def unchecked_nodes(inference: Inference, lookups: Iterable[Lookup]) -> list[Unc
     known = {*inference.unruled, *(fault.node for fault in inference.faults)}
     for graph, types in {inference.graph: inference.types, **inference.bodies}.items():
         found += _without_ranks(graph, types, known, is_main=graph is inference.graph)
-    found += _confined(inference)
+    # A loop's body is walked several times, each under new names. The last walk speaks for all.
+    found += [Unchecked(*each) for each in dict(inference.run.confined).items()]
     advice = " until the sizes are bound" if inference.free_sizes else ""
     found += [Unchecked(each.node, f"the range of its indices is not known{advice}") for each in lookups]
     return list(dict.fromkeys(found))
-
-
-def _confined(inference: Inference) -> Iterator[Unchecked]:
-    """A loop's body is walked several times, each under new names. The last walk speaks for all."""
-    last = {(each.node, each.reason): each for each in getattr(inference.run, "confined", ())}
-    for each in last.values():
-        if isinstance(each.condition, bool):
-            yield Unchecked(each.node, each.reason)
-        else:
-            yield Unchecked(each.node, f"whenever it runs, it requires {each.condition}")
 
 
 def _without_ranks(

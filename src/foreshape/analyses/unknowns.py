@@ -11,6 +11,7 @@ from foreshape.graph import Graph, Node
 from foreshape.types import UNKNOWN_DTYPE, Tensor, Type
 
 MAX_TRACED: Final = 256  # tensors visited in looking for the data that a size is read from
+MAX_CEILING: Final = 80  # characters; a longer bound tells a reader nothing
 
 
 @dataclass(eq=False)
@@ -71,7 +72,8 @@ def describe_bounds(size: Expr, inference: Inference) -> str:
         if abs(sign := core.terms[(size.atom,)]) == 1  # type: ignore[index]
         and abs(limit := facts.ranges[core][sign > 0]) != float("inf")
     ]
-    ceiling = next(filter(is_exact, ceilings), None if high == float("inf") else int(high))
+    plain = (each for each in ceilings if is_exact(each) and len(str(each)) <= MAX_CEILING)
+    ceiling = next(plain, None if high == float("inf") else int(high))
     if ceiling is None:
         return f"{size} >= {int(low)}" if low > 0 else str(size)
     return f"{size} <= {ceiling}" if low <= 0 else f"{int(low)} <= {size} <= {ceiling}"
@@ -187,6 +189,8 @@ class _Tracer:
             return f'if "{data[0]}" never varies, export it as a constant'
         if data[0] in self._graph.constants:
             return f'if "{data[0]}" is external data, put its file beside the model'
+        if not pending and not inputs and self._inference.free_sizes:
+            return "that follows from the input sizes, so bind them with --dim"
         return ""
 
 

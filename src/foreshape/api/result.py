@@ -18,7 +18,7 @@ from foreshape.types import Type
 
 if TYPE_CHECKING:
     from foreshape.analyses.check import Check
-    from foreshape.analyses.explain import Explanation
+    from foreshape.analyses.explain import Explainer, Explanation
 
 MAX_SHOWN: Final = 8  # inputs, and outputs, in a repr
 
@@ -93,9 +93,7 @@ class Result(Costing, Sharding, Mapping[str, Type]):
 
     def explain(self, name: str) -> Explanation:
         """Where each size of a tensor came from; and for an unknown, where it was lost."""
-        from foreshape.analyses.explain import explain
-
-        return explain(self.inference, self._known(name), self._unbound)
+        return self._explainer.explain(self._known(name))
 
     def _known(self, name: str) -> str:
         if name not in self:
@@ -109,11 +107,13 @@ class Result(Costing, Sharding, Mapping[str, Type]):
         return self._infer({**formulas, **numbers})
 
     @cached_property
-    def _unbound(self) -> Inference | None:
+    def _explainer(self) -> Explainer:
+        from foreshape.analyses.explain import Explainer
+
         try:
-            return self._rebind({}) if self._dims else None
+            return Explainer(self.inference, self._rebind({}) if self._dims else None)
         except ForeshapeError:  # code that runs on numbers need not run on symbols
-            return None
+            return Explainer(self.inference)
 
     def __repr__(self) -> str:
         from foreshape.analyses.unknowns import exact_count

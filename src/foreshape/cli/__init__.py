@@ -1,5 +1,7 @@
 """The `foreshape` command. A subcommand is the `command` of the module of its name, loaded when run."""
 
+import atexit
+import gc
 from importlib import import_module
 from typing import Any, Final
 
@@ -21,6 +23,7 @@ COMMANDS: Final = {
     "ops": "List the operators that have a rule.",
 }
 INTERRUPTED: Final = 130  # what a shell reports for Ctrl-C
+OBJECTS_PER_COLLECTION: Final = 200_000
 
 
 class _Commands(click.Group):
@@ -56,3 +59,6 @@ def main() -> None:
 
     Exit status: 0 fine, 1 the model or its sizes are at fault, 2 the call or the file is.
     """
+    # Nearly all that a command makes lives until it ends, so looking for garbage only costs time.
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)

@@ -9,10 +9,11 @@ import click
 
 from foreshape.cli import records
 from foreshape.cli.options import Request, model_options
-from foreshape.cli.output import listing, print_json, say, table
+from foreshape.cli.output import list_assumptions, listing, print_json, say, table
 
 if TYPE_CHECKING:
     from foreshape.analyses.check import Check
+    from foreshape.api.result import Result
     from foreshape.dims import Requirement
 
 
@@ -23,16 +24,17 @@ def command(request: Request) -> None:
 
     The exit status is 1 if it cannot run.
     """
-    found = request.infer(strict=False).check()
+    result = request.infer(strict=False)
+    found = result.check()
     if request.as_json:
         print_json(_record(request, found))
     else:
-        _show(request, found)
+        _show(request, result, found)
     if found.runs is False:
         raise click.exceptions.Exit(1)
 
 
-def _show(request: Request, found: Check) -> None:
+def _show(request: Request, result: Result, found: Check) -> None:
     from foreshape.analyses.check import format_sizes
 
     say(found.verdict, bold=True, fg={True: "green", False: "red", None: "yellow"}[found.runs])
@@ -41,10 +43,13 @@ def _show(request: Request, found: Check) -> None:
     listing([format_sizes(sizes) for sizes in found.nearest], title="Nearest sizes that work")
     _show_conditions("Requirements", found.requirements)
     _show_conditions("Guards: the code takes another path at other sizes", found.guards)
-    listing(found.undecided, title="Undecided, since these sizes depend on data")
+    _show_conditions("Undecided, since no input size settles them", found.undecided)
+    shown = {size.name for each in found.undecided for size in each.condition.symbols}
+    for unknown in (each for each in result.unknowns if str(each.symbol) in shown):
+        say(f"    {unknown.symbol}: {unknown.cause}")
     listing(found.unchecked, title="Not checked")
     listing(found.stale, title="Stale declarations")
-    listing([*[f"{text}, as given" for text in request.assume], *found.assumptions], title="Assumptions")
+    list_assumptions(found.assumptions, given=request.assume)
 
 
 def _show_conditions(title: str, requirements: Sequence[Requirement]) -> None:

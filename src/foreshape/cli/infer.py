@@ -11,7 +11,7 @@ import click
 
 from foreshape.cli import records
 from foreshape.cli.options import Request, model_options
-from foreshape.cli.output import counted, heading, listing, print_json, say, table
+from foreshape.cli.output import counted, heading, list_assumptions, listing, print_json, say, table
 from foreshape.errors import ModelError, UsageError
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _show(request: Request, result: Result, names: list[str]) -> None:
         for name, nodes in unruled_operators(inference).items()
     ]
     table(rows, title="Operators with no rule (add one with --plugin)")
-    listing(result.assumptions, title="Assumptions")
+    list_assumptions(result.assumptions)
     listing(result.guards, title="Guards: the code takes another path at other sizes")
     if (frozen := _exact_if_frozen(request, result)) is not None:
         subject = "is an input too" if len(defaults) == 1 else "are inputs too"

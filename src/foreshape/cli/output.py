@@ -1,12 +1,16 @@
 """Tables for a terminal, plain text for a pipe, and JSON. A model's text stays text in all three."""
 
-import json
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterable, Sequence
 from textwrap import indent
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import click
+
+if TYPE_CHECKING:
+    from foreshape.dims import Assumption
 
 GAP: Final = 2  # spaces between columns, and before a row
 MAX_PADDING: Final = 60  # one long cell does not push a whole column aside
@@ -63,8 +67,19 @@ def listing(items: Sequence[object], *, title: str, limit: int = MAX_LISTED) -> 
         say(f"{' ' * GAP}... and {len(items) - limit:,} more, which --json lists")
 
 
+def list_assumptions(assumptions: Iterable[Assumption], given: Iterable[str] = ()) -> None:
+    """Those that end alike, as in repeated layers, share a line."""
+    alike: dict[str, list[Assumption]] = {}
+    for each in assumptions:
+        alike.setdefault(each.statement.rpartition(", ")[2], []).append(each)
+    lines = [f"{first}, and {len(rest)} more like it" if rest else first for first, *rest in alike.values()]
+    listing([*[f"{text}, as given" for text in given], *lines], title="Assumptions")
+
+
 def print_json(data: Any) -> None:
     """Whatever JSON has no form for, such as a formula, is written as its text."""
+    import json
+
     click.echo(json.dumps(data, indent=2, default=str))
 
 

@@ -95,7 +95,7 @@ def annotate_in_place(
 ) -> list[str]:
     """Returns the operators that have no rule."""
     try:
-        inference = infer_graph(read_model(model, folder=folder))
+        inference = infer_graph(read_model(model, folder=folder, checks=check_type or strict_mode))
     except ModelError as error:
         _report(str(error), fatal=strict_mode)
         return []
