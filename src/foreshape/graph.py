@@ -14,7 +14,7 @@ BLANK = "\0"  # the name of a declared size that says nothing
 
 
 class Call:
-    """An operator with its attributes. Nodes that differ only in their tensors share one, and so share a memo."""
+    """An operator with its attributes. Nodes that differ only in their tensors share one, and its memo."""
 
     __slots__ = ("arguments", "attributes", "bodies", "name", "operator", "output_count")
 
@@ -97,6 +97,7 @@ class Memory(NamedTuple):
 class Graph:
     is_functional = False  # whether it is sure that no node writes into a tensor
     memory: Memory | None = None
+    synonyms: Mapping[str, str] = {}  # other names of a tensor, such as a weight's placeholder
 
     def __init__(
         self, inputs: dict[str, Type], constants: dict[str, Type], nodes: list[Node], outputs: list[str]

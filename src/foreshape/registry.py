@@ -41,13 +41,17 @@ class Operator:
     stream: str | Callable[..., Any] | None = None  # if not the compute stream
     host_inputs: Sequence[int] | None = None  # the inputs that are read on the CPU
     keywords: frozenset[str] | None = field(init=False)  # what the rule accepts; None for anything
+    required: frozenset[str] | None = field(init=False)  # of the keyword-only, those with no default
 
     def __post_init__(self) -> None:
         code = getattr(self.rule, "__code__", None)
-        keywords = None
+        keywords = required = None
         if code is not None and not code.co_flags & CO_VARKEYWORDS:
-            keywords = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+            names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            keywords = frozenset(names)
+            required = frozenset(names[code.co_argcount :]).difference(self.rule.__kwdefaults__ or ())
         object.__setattr__(self, "keywords", keywords)
+        object.__setattr__(self, "required", required)
 
     @property
     def place(self) -> str:

@@ -28,6 +28,7 @@ Interval: TypeAlias = tuple[float, float]  # ints, but for the infinities
 
 EVERYTHING: Final[Interval] = (-inf, inf)
 EFFORT: Final = 4  # how many atoms and facts one proof may eliminate
+MAX_NESTING: Final = 8  # of proofs that bound an atom's arguments: each may make new atoms, without end
 BULKY: Final = 400  # a formula with a longer key gets interval arithmetic only
 
 
@@ -58,6 +59,7 @@ class Prover:
         self._atoms: dict[Atom, Interval] = {}
         self._intervals: dict[Expr, Interval] = {}
         self._lowest: dict[tuple[Expr, int], float] = {}
+        self._nesting = 0
 
     def bounds(self, dim: Dim, enough: Interval = (inf, -inf)) -> Interval:
         """The search stops once either bound is as good as `enough` asks."""
@@ -104,7 +106,9 @@ class Prover:
             found = self._ranges.get(atom.expr, EVERYTHING)
             if atom.args:
                 self._atoms[atom] = found  # a fact about the atom may lead back to it
+                self._nesting += 1
                 low, high = self._of_compound(atom)
+                self._nesting -= 1
                 found = max(low, found[0]), min(high, found[1])
             elif found[0] < 0 and atom.kind != VALUE:
                 found = 0, found[1]
@@ -112,9 +116,9 @@ class Prover:
         return found
 
     def _of_compound(self, atom: Atom) -> Interval:
-        kind = atom.kind
+        kind, bounds = atom.kind, self.bounds if self._nesting <= MAX_NESTING else self.interval
         if kind in (QUOTIENT, REMAINDER):
-            (low, high), (least, most) = self.bounds(atom.args[0]), self.bounds(atom.args[1])
+            (low, high), (least, most) = map(bounds, atom.args)
             if least < 0:
                 return EVERYTHING
             least, most = max(least, 1), max(most, 1)  # it was divided by, so it is not 0
@@ -122,9 +126,9 @@ class Prover:
                 return 0, min(most - 1, high) if low >= 0 else most - 1
             return _floor(low, most if low >= 0 else least), _floor(high, least if high >= 0 else most)
         if kind == ROOT:
-            low, high = self.bounds(atom.args[0])
+            low, high = bounds(atom.args[0])
             return isqrt(int(max(low, 0))), inf if high == inf else isqrt(int(max(high, 0)))
-        lows, highs = zip(*map(self.bounds, atom.args if kind in (MIN, MAX, BROADCAST) else atom.args[1:]))
+        lows, highs = zip(*map(bounds, atom.args if kind in (MIN, MAX, BROADCAST) else atom.args[1:]))
         return (max if kind == MAX else min)(lows), (min if kind == MIN else max)(highs)
 
     def lowest(self, dim: Dim, effort: int = EFFORT, enough: float = inf) -> float:

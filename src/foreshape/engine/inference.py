@@ -7,8 +7,10 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
+from foreshape.collector import without_collecting
 from foreshape.dims import (
     Assumption,
     Dim,
@@ -20,7 +22,6 @@ from foreshape.dims import (
     parse_dim,
     substitute,
     substitute_in,
-    symbols_of,
 )
 from foreshape.engine.body import sharing
 from foreshape.engine.faults import Fault
@@ -68,10 +69,17 @@ class Inference:
 
 
 def size_names(types: Iterable[Type]) -> list[str]:
-    symbols = (sorted(s.name for s in symbols_of(size)) for each in types for size in each.sizes())
+    symbols = (sorted(s.name for s in size.symbols) for size in _formulas(types))
     return list(dict.fromkeys(name for names in symbols for name in names))
 
 
+def _formulas(types: Iterable[Type]) -> list[Expr]:
+    """Each once. An input that is a number holds its symbol as its value."""
+    held = (each.formulas if type(each) is Tensor else each.sizes() for each in types)
+    return [size for size in dict.fromkeys(chain.from_iterable(held)) if isinstance(size, Expr)]
+
+
+@without_collecting
 def infer_graph(
     graph: Graph,
     dims: Mapping[str, int | str] | None = None,
@@ -87,7 +95,8 @@ def infer_graph(
         walk = Walk(graph, inputs, findings)
         with sharing(findings):
             walk.walk()
-        types = walk.settled_types() | inputs  # inputs keep their declared names
+        types = walk.settled_types()
+        types.update(inputs)  # they keep their declared names
         bodies = {}
         for body, inside in findings.bodies.items():
             with suppress(ShapeError):  # what was learned later shows that it never runs
@@ -124,7 +133,7 @@ def start_run(
         for name, each in inputs.items()
     }
     run.names.update(names)
-    run.declare(size for each in bound.values() for size in each.sizes())
+    run.declare(_formulas(bound.values()))
     for text in [assume] if isinstance(assume, str) else assume:
         for condition in parse_conditions(text):
             for each in () if isinstance(condition, bool) else condition.symbols:

@@ -1,6 +1,6 @@
 """Bring types up to date with the facts, and keep their formulas short."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import inf
 from typing import Any, Final, TypeVar
 
@@ -20,17 +20,25 @@ class Settler:
         self._final: set[Dim] = set()  # formulas that the present facts leave as they are
 
     def settle(self, each: _T) -> _T:
+        return self.settle_each((each,))[0]  # type: ignore[no-any-return]
+
+    def settle_each(self, types: Iterable[Any]) -> list[Any]:
+        """None stays None."""
         if self._simplifier is not self._run.facts.simplifier:
             self._simplifier = self._run.facts.simplifier
             self._final = set()
-        if type(each) is Tensor and self._final.issuperset(each.formulas):
-            return each
-        return each.map(self._shorten)  # type: ignore[return-value]
+        settled = []
+        for each in types:
+            is_final = self._final.issuperset(each.formulas) if type(each) is Tensor else each is None
+            settled.append(each if is_final else each.map(self._shorten))
+        return settled
 
     def settle_all(self, types: Mapping[str, Any]) -> dict[str, Type]:
-        distinct = dict.fromkeys(types.values())
-        changed = {old: new for old in distinct if old and (new := self.settle(old)) is not old}
-        return dict(zip(types, map(changed.get, types.values(), types.values()))) if changed else dict(types)
+        distinct = list(dict.fromkeys(types.values()))
+        settled = self.settle_each(distinct)
+        if settled == distinct:
+            return dict(types)
+        return dict(zip(types, map(dict(zip(distinct, settled)).__getitem__, types.values())))
 
     def _shorten(self, size: Dim) -> Dim:
         run = self._run

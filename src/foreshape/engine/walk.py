@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 from foreshape.dims import Dim, current
@@ -36,7 +34,7 @@ class Findings:
 
 
 class Walk:
-    """The memo lives for one walk, within which facts only grow: so a hit is sound, and has nothing to replay."""
+    """The memo lives for one walk, in which facts only grow: so a hit is sound, with nothing to replay."""
 
     def __init__(self, graph: Graph, given: Mapping[str, Type | None], findings: Findings) -> None:
         self.graph = graph
@@ -51,6 +49,7 @@ class Walk:
         self._supplied_memo: _Memo = {}  # kept apart, since a hit in the other would skip looking for values
         self._minted: dict[Call, dict[Hashable, Sequence[Type]]] = {}
         self._failed: set[Node] = set()
+        self._extra_outputs = 0  # beyond one for each node
 
     def walk(self) -> None:
         defined = len(self.types)
@@ -63,10 +62,16 @@ class Walk:
     def _visit(self, nodes: list[Node]) -> int:
         """Returns how many nodes it passed, before any that comes ahead of its inputs."""
         types, memo = self.types, self._memo
-        type_of = types.__getitem__
+        key: tuple[Any, ...]
         for node in nodes:
-            try:
-                key = (node.call, *map(type_of, node.inputs))
+            inputs = node.inputs
+            try:  # the two usual counts are spelled out, which halves the cost of a hit
+                if len(inputs) == 2:
+                    key = node.call, types[inputs[0]], types[inputs[1]]
+                elif len(inputs) == 1:
+                    key = node.call, types[inputs[0]]
+                else:
+                    key = node.call, *map(types.__getitem__, inputs)
             except KeyError:
                 return nodes.index(node)
             outputs = memo.get(key) or self._miss(node, key)
@@ -75,12 +80,13 @@ class Walk:
             else:
                 types.update(zip(node.outputs, outputs))
                 types[""] = None
+                self._extra_outputs += sum(map(bool, node.outputs)) - 1
         return len(nodes)
 
     def _check_definitions(self, defined: int) -> None:
-        names = list(chain.from_iterable(map(attrgetter("outputs"), self.graph.nodes)))
-        if len(self.types) < defined + len(names) - names.count(""):
-            counts = Counter([*filter(None, names), *{*self._given, *self.graph.constants}])
+        if len(self.types) < defined + len(self.graph.nodes) + self._extra_outputs:
+            made = [name for node in self.graph.nodes for name in node.outputs if name]
+            counts = Counter([*made, *{*self._given, *self.graph.constants}])
             raise ModelError(f'the tensor "{counts.most_common(1)[0][0]}" is defined twice')
         for name in self.graph.outputs:
             if self.types.get(name) is None:
@@ -92,11 +98,13 @@ class Walk:
             self._run.node = node
             self.findings.unruled.append(node)
             return adopt_declared(node, self.graph, key[1:], self.findings.sizes)
-        for position in operator.needs and operator.needed(len(node.inputs)):
-            if type(needed := key[position + 1]) is Tensor and needed.value is None:
-                if self.demand.supply(node, operator.needed(len(node.inputs))):
-                    return self.recompute(node)
-                break
+        if operator.needs:
+            needed = operator.needed(len(node.inputs))
+            for position in needed:
+                if type(each := key[position + 1]) is Tensor and each.value is None:
+                    if self.demand.supply(node, needed):
+                        return self.recompute(node)
+                    break
         return self._compute(node, key, self._memo)
 
     def recompute(self, node: Node) -> Sequence[Type]:
@@ -105,27 +113,30 @@ class Walk:
         return self._supplied_memo.get(key) or self._compute(node, key, self._supplied_memo)
 
     def _compute(self, node: Node, key: tuple[Any, ...], memo: _Memo) -> Sequence[Type]:
-        if node.call in self._minted and (twin := self._minted[node.call].get(self.numbering.of_node(node))):
+        call, run = node.call, self._run
+        if call in self._minted and (twin := self._minted[call].get(self.numbering.of_node(node))):
             return twin
-        run, settle = self._run, self.settler.settle
         run.node = node
-        inputs = [settle(each) if each is not None and each.is_symbolic else each for each in key[1:]]
-        unknowns = len(run.unknowns)
+        inputs: Sequence[Type | None] = key[1:]
         try:
-            outputs = apply_rule(node.call, inputs)
+            inputs = self.settler.settle_each(inputs)
+            unknowns = len(run.unknowns)
+            outputs = apply_rule(call, inputs)
         except ShapeError as error:
-            if node not in self._failed:
-                self._failed.add(node)
-                self.findings.faults.append(Fault(node, error.with_traceback(None), self.graph, inputs))
-            return node.call.blank_outputs(inputs)
-        is_minting = len(run.unknowns) > unknowns
-        if is_minting or node.call.operator.kernel:  # type: ignore[union-attr]
-            outputs = self.demand.measure(node, outputs, unknowns)
-        if not is_minting and not node.call.operator.kernel:  # type: ignore[union-attr]
+            self._refuse(node, error, inputs)
+            return call.blank_outputs(inputs)
+        if len(run.unknowns) == unknowns and not call.operator.kernel:  # type: ignore[union-attr]
             memo[key] = outputs
-        else:  # a new unknown is shared only with nodes that compute the very same thing
-            self._minted.setdefault(node.call, {})[self.numbering.of_node(node)] = outputs
+            return outputs
+        # A new unknown is shared only with nodes that compute the very same thing.
+        outputs = self.demand.measure(node, outputs, unknowns)
+        self._minted.setdefault(call, {})[self.numbering.of_node(node)] = outputs
         return outputs
+
+    def _refuse(self, node: Node, error: ShapeError, inputs: Sequence[Type | None]) -> None:
+        if node not in self._failed:
+            self._failed.add(node)
+            self.findings.faults.append(Fault(node, error.with_traceback(None), self.graph, inputs))
 
     def has_refused(self, node: Node) -> bool:
         return node in self._failed
@@ -133,6 +144,10 @@ class Walk:
     def settled_types(self) -> dict[str, Type]:
         """Every type, simplified with all that was learned."""
         self._run.node = None
-        settled = self.settler.settle_all(self.types)
+        try:
+            settled = self.settler.settle_all(self.types)
+        except ShapeError as error:  # the requirements contradict each other, which no one of them showed
+            self._refuse(self.graph.nodes[-1], error, ())
+            settled = dict(self.types)
         del settled[""]
         return settled

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 from foreshape import registry
 from foreshape.engine.body import Body
 from foreshape.engine.entry_points import lookup_installed
 from foreshape.errors import ShapeError
 from foreshape.graph import Call, Graph
-from foreshape.onnx.schemas import find_schema
+from foreshape.onnx.schemas import Schema, find_schema
 from foreshape.registry import Operator
-from foreshape.types import Type
+from foreshape.types import Tensor, Type
+
+_NOTHING: Final = frozenset[str]()
+_CHECKED_ANNOTATIONS: Final = {each.__name__: each for each in (Tensor, int, str, tuple)}
 
 
 def qualified(domain: str, op_type: str) -> str:
@@ -24,10 +27,11 @@ def qualified(domain: str, op_type: str) -> str:
 class OnnxCall(Call):
     """A rule may also take `outputs`, the node's number of outputs, and `opset`, its domain's version.
 
-    What subgraphs read from outside, `captures`, follows the node's own inputs.
+    A keyword that it gives no default takes the schema's. What subgraphs read from outside, `captures`,
+    follows the node's own inputs.
     """
 
-    __slots__ = ("captures", "fault", "schema", "version")
+    __slots__ = ("_checks", "_domain", "_kinds", "_op_type", "_sound_schema", "captures", "version")
 
     def __init__(
         self,
@@ -37,45 +41,74 @@ class OnnxCall(Call):
         attributes: Mapping[str, Any],
         output_count: int,
         kinds: Mapping[str, int] | None = None,
+        checks: bool = True,
     ) -> None:
-        """`kinds` are the AttributeProto types of the attributes, where they came from a model."""
+        """`kinds` are the AttributeProto types of the attributes, where they came from a model.
+
+        Loading a schema is dear: without `checks`, it is consulted only where the rule is in trouble.
+        """
         name = qualified(domain, op_type)
         operator = registry.lookup(name, version) or lookup_installed(name, version)
-        self.version = version
-        self.schema = schema = find_schema(domain, op_type, version)
+        self._domain, self._op_type, self.version = domain, op_type, version
+        self._kinds, self._checks = kinds, checks
+        self._sound_schema: Schema | None = None  # set once the attributes have passed it
         self.captures: Sequence[str] = ()
-        self.fault = schema and schema.attribute_fault(kinds or dict.fromkeys(attributes, 0), output_count)
         super().__init__(name, operator, attributes, output_count)
-        if operator is not None:
-            wanted = operator.keywords
-            self.arguments = arguments = dict(self.arguments)
-            arguments.update(schema.defaults(wanted, attributes) if schema else ())
-            if wanted and "outputs" in wanted:
-                arguments["outputs"] = output_count
-            if wanted and "opset" in wanted:
-                arguments["opset"] = version
+        if operator is not None and operator.required != _NOTHING:
+            self.arguments = self._completed(operator.required)
+
+    def _completed(self, required: frozenset[str] | None) -> dict[str, Any]:
+        arguments = dict(self.arguments)
+        if required and "outputs" in required:
+            arguments["outputs"] = self.output_count
+        if required and "opset" in required:
+            arguments["opset"] = self.version
+        if (required is None or required - arguments.keys()) and self.schema:
+            arguments.update(self.schema.defaults(required, arguments))
+        return arguments
 
     @property
     def title(self) -> str:
         return f"{self.name}, opset {self.version}"
 
+    @property
+    def schema(self) -> Schema | None:
+        return find_schema(self._domain, self._op_type, self.version)
+
+    @property
+    def fault(self) -> str | None:
+        """What the schema finds wrong with it, whatever its inputs."""
+        kinds = self._kinds or dict.fromkeys(self.attributes)
+        return self.schema and self.schema.attribute_fault(kinds, self.output_count)
+
     def infer(self, inputs: Sequence[Type | None]) -> Any:
         assert self.operator is not None
         arguments = self.arguments
-        if self.fault:
-            raise ShapeError(self.fault)
         if self.bodies:
             own = len(inputs) - len(self.captures)
             captured: Any = dict(zip(self.captures, inputs[own:]))
             inputs = inputs[:own]
             arguments = {k: Body(v, captured) if isinstance(v, Graph) else v for k, v in arguments.items()}
-        if self.schema:
-            self.schema.check_inputs(inputs)
+        if self._checks:
+            self._check(inputs)
         try:
-            return self.operator.rule(*inputs, **arguments)
-        except TypeError:
-            _check_signature(self.operator, inputs, arguments)
+            result = self.operator.rule(*inputs, **arguments)
+        except Exception as error:
+            self._check(inputs)
+            if isinstance(error, TypeError | AttributeError):
+                _check_signature(self.operator, inputs, arguments)
             raise
+        if type(result) is not Tensor or self.output_count != 1:
+            self._check(inputs)
+        return result
+
+    def _check(self, inputs: Sequence[Type | None]) -> None:
+        if self._sound_schema is None:
+            if fault := self.fault:
+                raise ShapeError(fault)
+            self._sound_schema = self.schema
+        if self._sound_schema:
+            self._sound_schema.check_inputs(inputs)
 
     def blank_outputs(self, inputs: Sequence[Type | None]) -> list[Type]:
         if self.schema is None:
@@ -91,9 +124,18 @@ class OnnxCall(Call):
 def _check_signature(operator: Operator, inputs: Sequence[Type | None], arguments: Mapping[str, Any]) -> None:
     """Without a schema, the rule's own signature says what a node must have."""
     try:
-        inspect.signature(operator.rule).bind(*inputs, **arguments)
+        bound = inspect.signature(operator.rule).bind(*inputs, **arguments)
     except TypeError as error:
         raise ShapeError(f"its inputs or attributes do not fit the operator: {error}") from None
+    for name, given in bound.arguments.items():
+        parameter = bound.signature.parameters[name]
+        wanted = _CHECKED_ANNOTATIONS.get(str(getattr(parameter.annotation, "__name__", parameter.annotation)))
+        values = given if parameter.kind is parameter.VAR_POSITIONAL else [given]
+        if wanted and parameter.kind is not parameter.VAR_KEYWORD:
+            for value in values:
+                if not isinstance(value, wanted):
+                    found = "missing" if value is None else repr(value)
+                    raise ShapeError(f"its {name} must be of type {wanted.__name__}, and is {found}") from None
 
 
 class FunctionCall(Call):

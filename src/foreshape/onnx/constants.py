@@ -64,6 +64,9 @@ def held_by(attribute: AttributeProto) -> TensorProto:
         return header_of_sparse(attribute.sparse_tensor)
     if name not in _LIST_ATTRIBUTES:
         raise ModelError(f"a Constant has no attribute {name!r}")
+    kind = name.removeprefix("value_").upper()
+    if attribute.ref_attr_name or attribute.type != getattr(AttributeProto, kind):
+        raise ModelError(f"the attribute {name!r} of a Constant must be of type {kind}")
     value = helper.get_attribute_value(attribute)
     is_list = isinstance(value, list)
     return helper.make_tensor(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnx import ModelProto, shape_inference
 
+from foreshape.collector import without_collecting
 from foreshape.engine.faults import Fault
 from foreshape.engine.inference import infer_graph
 from foreshape.errors import ModelError, ShapeError, UsageError
@@ -90,6 +91,7 @@ class SymbolicShapeInference:
         return infer_shapes(in_mp, strict_mode=True, keep_output_names=keep_output_names)
 
 
+@without_collecting
 def annotate_in_place(
     model: ModelProto, folder: Path | None, check_type: bool, strict_mode: bool, keep_output_names: bool
 ) -> list[str]:

@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, defs
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 import foreshape.onnx.ops  # noqa: F401  (registers the rules)
+from foreshape.collector import without_collecting
 from foreshape.dims import Dim, symbol
 from foreshape.engine.body import BODY_COST, MAX_EXPANSION, MAX_NESTING
 from foreshape.errors import ModelError, UsageError
@@ -18,6 +19,7 @@ from foreshape.graph import BLANK, Call, Graph, Node
 from foreshape.onnx.attributes import decode_attribute
 from foreshape.onnx.calls import FunctionCall, OnnxCall, qualified
 from foreshape.onnx.constants import ConstantReader, header_of_sparse, held_by, load_array
+from foreshape.onnx.schemas import newest_opset
 from foreshape.onnx.type_protos import read_type
 from foreshape.types import ANYTHING, Type
 
@@ -56,18 +58,25 @@ class OnnxGraph(Graph):
         return [name for name in dict.fromkeys(read) if name not in own]
 
 
-def read_model(model: ModelProto, *, folder: Path | None = None, freeze: bool = False) -> OnnxGraph:
-    """With `freeze`, an initializer that is also an input counts as a constant."""
+@without_collecting
+def read_model(
+    model: ModelProto, *, folder: Path | None = None, freeze: bool = False, checks: bool = True
+) -> OnnxGraph:
+    """With `freeze`, an initializer that is also an input counts as a constant.
+
+    With `checks`, every node's dtypes and attributes are held against its schema.
+    """
     if not model.HasField("graph"):
         raise UsageError("the model has no graph")
-    reader = _Reader(model, folder)
+    reader = _Reader(model, folder, checks)
     scope = _Scope(reader, _opsets(model), {})
     graph = scope.read_graph(model.graph, freeze or model.ir_version < _FIRST_IR_WITH_DEFAULTS)
     graph.inputs = _name_placeholders(model.graph, graph.inputs)
-    known = defs.onnx_opset_version()
+    known = newest_opset()
     if scope.opsets.get("", 0) > known:
         graph.caveats.append(
-            f"opset {scope.opsets['']} is newer than the newest known, {known}; its operators are taken to be unchanged"
+            f"opset {scope.opsets['']} is newer than the newest known, {known}; "
+            "its operators are taken to be unchanged"
         )
     return graph
 
@@ -99,8 +108,8 @@ def _name_placeholders(proto: GraphProto, inputs: dict[str, Type]) -> dict[str, 
 class _Reader:
     """What all the graphs and functions of one model share."""
 
-    def __init__(self, model: ModelProto, folder: Path | None) -> None:
-        self.folder = folder
+    def __init__(self, model: ModelProto, folder: Path | None, checks: bool) -> None:
+        self.folder, self.checks = folder, checks
         self.constants = ConstantReader()
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.function_calls: dict[tuple[Any, ...], Call] = {}
@@ -212,7 +221,8 @@ class _Scope:
                 values[name] = bodies[-1]
             else:
                 values[name] = decode_attribute(attribute)
-        call = OnnxCall(domain, op_type, self.opsets.get(domain, 1), values, output_count, kinds)
+        version = self.opsets.get(domain, 1)
+        call = OnnxCall(domain, op_type, version, values, output_count, kinds, self._reader.checks)
         if bodies:
             call.bodies = bodies
             call.captures = list(dict.fromkeys(name for body in bodies for name in body.captures()))

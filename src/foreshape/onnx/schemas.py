@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, Final
 
 from onnx import defs
@@ -19,6 +19,13 @@ _OMITTED: Final = "omitted"
 _OPTIONAL: Final = defs.OpSchema.FormalParameterOption.Optional
 
 
+@cache
+def newest_opset() -> int:
+    """The first call also has onnx build its table of schemas, so that no later model waits for that."""
+    defs.has("Identity")
+    return defs.onnx_opset_version()
+
+
 @lru_cache(4096)
 def find_schema(domain: str, op_type: str, version: int) -> Schema | None:
     try:
@@ -32,10 +39,13 @@ class Schema:
 
     def __init__(self, definition: defs.OpSchema) -> None:
         self.definition = definition
-        self._inputs = definition.inputs
         self._attributes = definition.attributes
         self._accepted: set[tuple[str, ...]] = set()
         self._defaults: dict[str, Any] = {}
+
+    @cached_property
+    def _inputs(self) -> list[defs.OpSchema.FormalParameter]:
+        return self.definition.inputs
 
     def defaults(self, wanted: frozenset[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
         """The default of each wanted attribute that is not given and has one."""
@@ -49,13 +59,13 @@ class Schema:
                     found[name] = self._defaults[name]
         return found
 
-    def attribute_fault(self, kinds: Mapping[str, int], output_count: int) -> str | None:
-        """What is wrong with a node whose attributes are of these AttributeProto types."""
+    def attribute_fault(self, kinds: Mapping[str, int | None], output_count: int) -> str | None:
+        """What is wrong with a node whose attributes are of these AttributeProto types, or of any if None."""
         for name, kind in kinds.items():
             expected = self._attributes.get(name)
             if expected is None and not name.startswith("__"):
                 return f"it has no attribute {name!r}; it has {', '.join(sorted(self._attributes)) or 'none'}"
-            if expected is not None and kind and kind != expected.type.value:
+            if expected is not None and kind not in (None, expected.type.value):
                 return f"the attribute {name!r} must be of type {expected.type.name}"
         for name, attribute in self._attributes.items():
             if name not in kinds and attribute.required:
