@@ -15,11 +15,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
+from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 import foreshape as fs
 from foreshape.dims import Expr, substitute, substitute_in
 from foreshape.engine.inference import size_names
-from foreshape.onnx.dtypes import CODE_OF
+from foreshape.onnx.dtypes import CODE_OF, SCHEMA_NAME_OF
 from foreshape.onnx.type_protos import read_type
 from foreshape.types import Map, Optional, Sequence, Tensor, parse_type
 
@@ -51,10 +52,25 @@ class Case:
     domain: str = ""
     data_decides: bool = False  # some size of an output does not follow from the input sizes
     sizes: dict = field(default_factory=dict)  # the values to try for a name, in place of SIZES
+    omitted: tuple = ()  # the positions of outputs that the node leaves out
+    declared: dict = field(
+        default_factory=dict
+    )  # by position, dtypes of outputs that onnxruntime cannot infer
+    runner: Any = None  # makes something with a session's `run` from the model, if a plain session will not do
+    documented: tuple = ()  # the types of the first outputs, as the schema's text gives them
     text: str | None = None  # then `inputs` holds the Fed, by name: {"turns": 3}
 
     def __str__(self):
         return f"{self.operator}-{self.opset}" if self.opset else self.operator
+
+
+def contrib(*arguments, **keywords):
+    return Case(*arguments, domain="com.microsoft", **keywords)
+
+
+def filled(names):
+    """For `Case.sizes`, where an empty input crashes the kernel or makes it skip its checks."""
+    return dict.fromkeys(names, SIZES[1:])
 
 
 def ints(*items):
@@ -76,9 +92,13 @@ def build(case):
         data = dict(case.inputs)
         return model, {each.name: (read_type(each.type), data.get(each.name)) for each in model.graph.input}
     names = ["" if each is None else f"x{i}" for i, each in enumerate(case.inputs)]
-    outputs = [f"y{i}" for i in range(case.outputs)]
+    outputs = ["" if i in case.omitted else f"y{i}" for i in range(case.outputs)]
     node = helper.make_node(case.operator, names, outputs, domain=case.domain, **case.attributes)
-    graph = helper.make_graph([node], "case", [], [onnx.ValueInfoProto(name=name) for name in outputs])
+    graph = helper.make_graph(
+        [node], "case", [], [onnx.ValueInfoProto(name=name) for name in outputs if name]
+    )
+    for position, dtype in case.declared.items():
+        graph.output[position].type.tensor_type.elem_type = CODE_OF[dtype]
     fed = {}
     for name, each in zip(names, case.inputs):
         if isinstance(each, str | Fed):
@@ -102,7 +122,7 @@ def hold(case):
     unranked = [
         fs.infer(model, inputs={**tensors, name: Tensor(each.dtype)}) for name, each in tensors.items()
     ]  # fmt: skip
-    session, ran, refusal = open_session(model), 0, None
+    session, ran, refusal = (case.runner or open_session)(model), 0, None
     for sizes in _draw(size_names(tensors.values()), case.sizes):
         try:
             outputs = session.run(None, {name: _data(*each, sizes) for name, each in fed.items()})
@@ -117,11 +137,40 @@ def hold(case):
     assert ran, f"onnxruntime ran it at no size: {refusal}"
 
 
+def hold_without_kernel(case):
+    """For an operator that no CPU runs: against onnxruntime's own inference, or failing that its schema."""
+    model, fed = build(case)
+    result = fs.infer(model, inputs={name: each for name, (each, _) in fed.items()})
+    assert not result.inference.unruled
+    assert case.data_decides or all(each.is_exact for each in result.outputs), result.outputs
+    if case.documented:
+        stated = [parse_type(each) for each in case.documented]
+        assert [each.bare for each in result.outputs[: len(stated)]] == stated
+    sizes = dict(zip(size_names(each for each, _ in fed.values()), range(12, 1000, 12)))
+    sizes |= {name: pool[-1] for name, pool in case.sizes.items()}
+    for each in model.graph.input:
+        shape = [substitute(size, sizes) for size in fed[each.name][0].dims]
+        each.CopyFrom(helper.make_tensor_value_info(each.name, each.type.tensor_type.elem_type, shape))
+    loaded = native.InferenceSession(_options(), model.SerializeToString(), False, False)  # and not started
+    compared = 0
+    for ours, theirs in zip(result.bind(sizes).outputs, loaded.outputs_meta, strict=True):
+        assert SCHEMA_NAME_OF[ours.dtype] == theirs.type
+        for size, inferred in zip(ours.shape, theirs.shape, strict=True) if theirs.shape else ():
+            if isinstance(inferred, int) and isinstance(size, int):
+                assert size == inferred, f"{ours} against {theirs.shape}"
+                compared += 1
+    assert compared or case.documented, "onnxruntime infers no size, so the case needs `documented`"
+
+
 def open_session(model):
+    return ort.InferenceSession(model.SerializeToString(), _options(), providers=["CPUExecutionProvider"])
+
+
+def _options():
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return options
 
 
 def _draw(names, chosen):
@@ -129,6 +178,7 @@ def _draw(names, chosen):
     rng = random.Random(0)
     pools = [tuple(chosen.get(name, SIZES)) for name in names]
     draws = [[pool[i % len(pool)] for pool in pools] for i in range(max(map(len, pools), default=1))]
+    draws += [[size if size in pool else pool[-1] for pool in pools] for size in SIZES]
     for apart in range(len(pools)):
         draws += [[pool[i % len(pool) if k == apart else -1] for k, pool in enumerate(pools)] for i in (0, 1)]
     draws += [[rng.choice(pool) for pool in pools] for _ in range(DRAWS)]
@@ -147,6 +197,9 @@ def _data(tensor, data, sizes):
 
 
 def _check(result, outputs, sizes):
+    assumed = [each.condition for each in result.assumptions if each.condition is not None]
+    if any(substitute_in(condition, sizes) is False for condition in assumed):
+        return
     known, claims = dict(sizes), []
     for claim, output in zip(result.outputs, outputs, strict=True):
         claims += _claims(claim, output)

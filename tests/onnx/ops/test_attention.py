@@ -1,8 +1,5 @@
-import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from support.oracle import Case, Fed, hold, ones
 
 HEADS = {"q_num_heads": 4, "kv_num_heads": 2}
 BY_HEAD = ["float32[b, 4, s, 6]", "float32[b, 2, t, 6]", "float32[b, 2, t, 5]"]

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from onnx import TensorProto
+from support.oracle import Case, Fed, hold, ints
 
 X, Y = "float32[n, c]", "float32[m, d]"
 UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid

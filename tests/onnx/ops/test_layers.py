@@ -1,12 +1,10 @@
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from support.oracle import Case, filled, floats, hold, ints, ones
 
 X, IMAGE = "float32[n, c, t]", "float32[n, c, h, w]"
 REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
-FILLED = dict.fromkeys("cthwk", (1, 2, 3, 4, 7))
+FILLED = filled("cthwk")
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 2, 1]}
 
 CASES = [

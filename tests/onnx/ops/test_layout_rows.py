@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from onnx import TensorProto
+from support.oracle import Case, Fed, floats, hold, ints
 
 X = "float32[n, c, t]"
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from onnx import numpy_helper
+from support.oracle import Case, filled, hold, ints
 
 INPUTS = ("float32[n, 2]", "float32[2]")
 TREE = {
@@ -20,8 +19,8 @@ ENSEMBLE = {
 }  # fmt: skip
 
 
-def ml(name, inputs, attributes=(), outputs=1, opset=3):
-    return Case(name, inputs, dict(attributes), outputs, opset, "ai.onnx.ml")
+def ml(name, inputs, attributes=(), outputs=1, opset=3, **keywords):
+    return Case(name, inputs, dict(attributes), outputs, opset, "ai.onnx.ml", **keywords)
 
 
 def leaves(prefix):
@@ -34,7 +33,11 @@ def linear(decisions, **labels):
 
 def svm(classes, vectors=True, probabilities=False):
     pairs = classes * (classes - 1) // 2
-    common = {"classlabels_ints": list(range(classes)), "kernel_params": [1.0, 0.0, 1.0], "rho": [0.0] * pairs}
+    common = {
+        "classlabels_ints": list(range(classes)),
+        "kernel_params": [1.0, 0.0, 1.0],
+        "rho": [0.0] * pairs,
+    }
     if not vectors:
         return {**common, "coefficients": [1.0] * 2 * classes}
     return {
@@ -49,7 +52,7 @@ def svm(classes, vectors=True, probabilities=False):
 def from_map(name, key, attributes, entries, data_decides=False):
     header = '<ir_version: 10, opset_import: ["": 22, "ai.onnx.ml": 3]>'
     text = f"{header} g (map({key}, float) x) => (y) {{ y = ai.onnx.ml.{name} <{attributes}> (x) }}"
-    return Case(name, {"x": entries}, text=text, data_decides=data_decides)
+    return Case(name, {"x": entries}, text=text, domain="ai.onnx.ml", data_decides=data_decides)
 
 
 ESTIMATORS = [
@@ -73,14 +76,17 @@ ESTIMATORS = [
 CASES = [
     *[ml(name, [x], attributes, outputs) for name, attributes, outputs in ESTIMATORS for x in INPUTS],
     ml("TreeEnsemble", ["float64[n, 2]"], ENSEMBLE, opset=5),
-    ml("FeatureVectorizer", ["int64[n, c]", "int64[n, 2]"], {"inputdimensions": [3, 2]}),
+    ml("FeatureVectorizer", ["int64[n, c]", "int64[n, 2]"], {"inputdimensions": [3, 2]}, sizes=filled("nc")),
     ml("ArrayFeatureExtractor", ["float32[n, m, c]", ints(0, 2)]),
     ml("ArrayFeatureExtractor", ["string[c]", "int64[k, m]"]),
     ml("Binarizer", ["float32[n, c]"]),
     ml("Imputer", ["int64[n, c]"], {"imputed_value_int64s": [1]}),
     ml("Normalizer", ["int64[n, c]"]),
     ml("Scaler", ["float64[n, c]"], {"scale": [2.0], "offset": [1.0]}),
-    *[ml("CategoryMapper", [x], {"cats_int64s": [1], "cats_strings": ["a"]}) for x in ("int64[n]", "string[n]")],
+    *[
+        ml("CategoryMapper", [x], {"cats_int64s": [1], "cats_strings": ["a"]})
+        for x in ("int64[n]", "string[n]")
+    ],
     ml("LabelEncoder", ["string[n]"], {"classes_strings": ["a"]}, opset=1),
     ml("LabelEncoder", ["string[n]"], {"keys_strings": ["a"], "values_floats": [1.0]}),
     ml("LabelEncoder", ["int64[n]"], {"keys_int64s": [1], "values_int64s": [2]}),
@@ -90,7 +96,9 @@ CASES = [
         ["string[n]"],
         {
             "keys_strings": ["a"],
-            **dict.fromkeys(("values_tensor", "default_tensor"), numpy_helper.from_array(np.ones(1, np.int16))),
+            **dict.fromkeys(
+                ("values_tensor", "default_tensor"), numpy_helper.from_array(np.ones(1, np.int16))
+            ),
         },
         opset=4,
     ),

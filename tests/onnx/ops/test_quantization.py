@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from onnx import TensorProto
+from support.oracle import Case, floats, hold, ones
 
 X, ONE = "float32[n, c, t]", np.float32(1)
 U8, I8 = np.uint8(0), np.int8(0)

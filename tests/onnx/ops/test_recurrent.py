@@ -1,14 +1,18 @@
-import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from support.oracle import Case, Fed, filled, hold, ones
 
 
 def layer(name, gates, directions, *rest, outputs=2, opset=22):
     weights = [ones(directions, gates * 2, 3), ones(directions, gates * 2, 2)]
     attributes = {"hidden_size": 2, "direction": "bidirectional" if directions == 2 else "reverse"}
-    return Case(name, ["float32[t, n, c]", *weights, *rest], attributes, outputs, opset, sizes={"c": (2, 3)})
+    return Case(
+        name,
+        ["float32[t, n, c]", *weights, *rest],
+        attributes,
+        outputs,
+        opset,
+        sizes={"c": (2, 3), **filled("tn")},
+    )
 
 
 CASES = [

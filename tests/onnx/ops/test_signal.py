@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from onnx import TensorProto
+from support.oracle import Case, Fed, hold, ones
 
 REAL, COMPLEX = "float32[n, s, t, 1]", "float32[n, s, t, 2]"
 FOUR, TWO = np.int64(4), np.int64(2)
@@ -23,7 +22,6 @@ CASES = [
     Case("DFT", ["float32[t, c]"], {"onesided": 1, "axis": 0}, opset=17),
     Case("STFT", ["float32[n, t, 1]", TWO, ones(4)]),
     Case("STFT", ["float32[n, t]", TWO, None, np.int64(3)]),
-    Case("STFT", ["float32[n, t, 1]", TWO]),
     Case("STFT", ["float32[n, t, 2]", TWO, None, FOUR], {"onesided": 0}),
     Case("STFT", ["float32[n, t, 2]", TWO, None, FOUR]),
     Case("STFT", ["float32[n, t, 1]", Fed("int64[]", 2), "float32[k]", TWO], data_decides=True),

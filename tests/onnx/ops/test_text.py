@@ -1,8 +1,5 @@
-import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from support.oracle import Case, Fed, hold
 
 NGRAMS = {
     "mode": "TF", "min_gram_length": 1, "max_gram_length": 1, "max_skip_count": 0,
@@ -13,7 +10,9 @@ CASES = [
     Case("StringConcat", ["string[n, c]", "string[d]"]),
     Case("RegexFullMatch", ["string[n, c]"], {"pattern": "a+"}),
     *[
-        Case("StringNormalizer", [x], {"is_case_sensitive": 1, "locale": "C", **more}, data_decides=bool(more))
+        Case(
+            "StringNormalizer", [x], {"is_case_sensitive": 1, "locale": "C", **more}, data_decides=bool(more)
+        )
         for x in ("string[t]", "string[n, t]")
         for more in ({}, {"stopwords": ["a"]}, {"stopwords": ["b"]})
     ],

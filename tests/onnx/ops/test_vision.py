@@ -1,8 +1,5 @@
-import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
-
-from support.oracle import Case, Fed, floats, hold, ints, ones
+from support.oracle import Case, Fed, hold, ints, ones
 
 IMAGE = "float32[n, c, h, w]"
 POOLED = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 0]}
@@ -18,13 +15,16 @@ CASES = [
     Case("MaxUnpool", [IMAGE, "int64[n, c, h, w]"], POOLED),
     Case("MaxUnpool", ["float32[n, 2, t]", "int64[n, 2, t]", ints(2, 2, 9)], {"kernel_shape": [2]}),
     Case("Col2Im", ["float32[n, 2*c, k]", ints(3, 2), ints(1, 2)]),
-    Case("Col2Im", ["float32[n, c, k]", ints(6), ints(2)], {"strides": [2], "dilations": [2], "pads": [1, 0]}),
+    Case(
+        "Col2Im", ["float32[n, c, k]", ints(6), ints(2)], {"strides": [2], "dilations": [2], "pads": [1, 0]}
+    ),
     Case("DeformConv", ["float32[n, 2, h + 1, w]", ones(3, 2, 2, 1), "float32[n, 4, h, w]"]),
     Case(
         "DeformConv",
         ["float32[n, 2, h, w]", ones(4, 1, 1, 1), "float32[m, 4, y, w]", ones(4), "float32[n, 2, h, w]"],
         {"group": 2, "offset_group": 2},
     ),
+    Case("DeformConv", ["float32[n, 2, h, 1]", ones(3, 2, 3, 1), "float32[n, 6, y, 1]"], {"strides": [2, 1]}),
     Case("CenterCropPad", [IMAGE, ints(3, 5)], {"axes": [-1, 1]}),
     Case("CenterCropPad", ["float32[h, w]", ints(3, 5)]),
 ]

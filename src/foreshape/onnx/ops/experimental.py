@@ -17,7 +17,9 @@ def scaled(x: Tensor) -> Tensor:
 
 
 @op("MemcpyFromHost", "MemcpyToHost", carries=True)
-def copy(x: Type) -> Type:
+def copy(x: Type | None) -> Type:
+    if x is None:
+        raise ShapeError("its input is missing")
     return x
 
 
@@ -35,7 +37,9 @@ def crop(x: Tensor, *, border: Ints, scale: Ints = ()) -> Tensor:
     if len(border) != 4 or len(scale) not in (0, 2):
         raise ShapeError("border must hold four sizes, and scale two")
     batch, channels, *space = x.of_rank(4)
-    inside = [space[0] - border[1] - border[3], space[1] - border[0] - border[2]]
-    for size, left in zip(space, inside):
-        require(at_least(left, 0), "the borders are wider than the image", size)
-    return Tensor(x.dtype, (batch, channels, *(scale or inside)))
+    left, top, right, bottom = border
+    kept = scale or (space[0] - top - bottom, space[1] - left - right)
+    for size, start, length in zip(space, (top, left), kept):
+        for fits in (at_least(length, 0), at_least(size, start + length)):
+            require(fits, "the crop does not fit inside the image", size)
+    return Tensor(x.dtype, (batch, channels, *kept))

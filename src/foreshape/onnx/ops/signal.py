@@ -39,8 +39,11 @@ def dft(
     *,
     inverse: int,
     onesided: int,
+    opset: int,
 ) -> Tensor:
     require_rank_from(x, 2)
+    if axis is None:
+        axis = 1 if opset < 20 else -2
     shape = list(x.dims)
     to_real = inverse and onesided
 
@@ -49,7 +52,7 @@ def dft(
         return length if to_real else _bins(length, onesided)
 
     if is_known(axis if isinstance(axis, Tensor) else None):
-        along = normalize_axis(-2 if axis is None else axis if isinstance(axis, int) else axis.item(), x.rank)
+        along = normalize_axis(axis if isinstance(axis, int) else axis.item(), x.rank)
         shape[along] = transformed(shape[along])
     elif dft_length or onesided:
         shape = [unknown("the axis is data") for _ in shape]

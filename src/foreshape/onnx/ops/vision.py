@@ -1,14 +1,14 @@
 """Operators on images: regions, sampling grids, unpooling and cropping."""
 
-from foreshape.dims import Dim, at_least, equal, product, require, unknown
+from foreshape.dims import Dim, at_least, divide_toward_zero, equal, product, require, unknown
 from foreshape.errors import ShapeError
 from foreshape.onnx.ops.arguments import Ints, common_dtype
-from foreshape.onnx.ops.convolution import conv
 from foreshape.onnx.ops.creation import target_sizes
 from foreshape.onnx.ops.windows import read_windows
 from foreshape.registry import op
 from foreshape.rules.matching import matched, quotient, require_rank_from
 from foreshape.rules.values import normalize_axes
+from foreshape.rules.window import convolution_channels
 from foreshape.types import Shape, Tensor
 
 CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
@@ -102,17 +102,22 @@ def col2im(
 @op("DeformConv")
 def deform_conv(
     x: Tensor, w: Tensor, offset: Tensor, b: Tensor | None = None, mask: Tensor | None = None, *,
-    group: int, offset_group: int, kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+    group: int, offset_group: int, strides: Ints = (), dilations: Ints = (), pads: Ints = (),
 ) -> Tensor:  # fmt: skip
-    y = conv(
-        x, w, b, auto_pad="NOTSET", group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations,
-        pads=pads,
-    )  # fmt: skip
-    batch, channels, *space = y.dims
-    taps = offset_group * product(kernel_shape or w.of_rank(y.rank, "the weight")[2:])
+    """Unlike Conv, it runs where the window fits nowhere."""
+    rank = next((each for each in (w, x) if each.shape is not None), offset).rank
+    x = Tensor(common_dtype(x, w), x.of_rank(rank))
+    require_rank_from(x, 3)
+    (batch, channels, *space), weight = x.dims, w.of_rank(rank, "the weight")
+    channels = convolution_channels(channels, weight, b, group, transposed=False)
+    windows = read_windows(weight[2:], strides, dilations, pads, "NOTSET")
+    space = [
+        divide_toward_zero(window.slack(size), window.stride) + 1 for size, window in zip(space, windows)
+    ]
+    taps = offset_group * product(weight[2:])
     batch, _, *space = matched(offset, (batch, taps * len(space), *space), "the offset")
     matched(mask, (batch, taps, *space), "the mask")
-    return Tensor(y.dtype, (batch, channels, *space))
+    return Tensor(x.dtype, (batch, channels, *space))
 
 
 @op("CenterCropPad", needs=(1,))

@@ -1,7 +1,7 @@
 """Operators that generate text. Their subgraphs run in a loop of the kernel's own, and are not entered."""
 
 from foreshape.dims import Dim, at_least, require, unknown
-from foreshape.onnx.ops.microsoft.binding import contrib
+from foreshape.onnx.ops.microsoft.binding import contrib, width
 from foreshape.onnx.ops.vision import sizes_in
 from foreshape.types import UNKNOWN_DTYPE, Tensor
 
@@ -29,7 +29,8 @@ def sampling(prompt: Tensor, max_length: Tensor, *_: Tensor | None) -> tuple[Ten
 @contrib("BeamSearch", "WhisperBeamSearch", needs=(1, 3, 4), optional_outputs=True)
 def beam_search(
     prompt: Tensor, max_length: Tensor, min_length: Tensor | None, beams: Tensor, returned: Tensor,
-    length_penalty: Tensor | None = None, *_: Tensor | None, vocab_size: int = -1, outputs: int,
+    length_penalty: Tensor | None = None, *_: Tensor | None,
+    vocab_size: int = -1, encoder: object = None, outputs: int,
 ) -> list[Tensor]:  # fmt: skip
     batch, length = _sequences(prompt, max_length)
     (count,), (searched,) = sizes_in(returned, 1, "num_return_sequences"), sizes_in(beams, 1, "num_beams")
@@ -37,7 +38,12 @@ def beam_search(
     dtype = length_penalty.dtype if length_penalty else UNKNOWN_DTYPE
     results = [Tensor("int32", (batch, count, length)), Tensor(dtype, (batch, count))]
     if outputs > len(results):
-        steps = unknown("it counts the steps after the prompt", "steps", high=length)
+        is_continued = encoder is None and prompt.shape is not None
+        steps = (
+            length - width(prompt)
+            if is_continued
+            else unknown("the decoder's prompt decides it", high=length)
+        )
         scores = Tensor(dtype, (steps, batch, searched, _vocabulary(vocab_size)))
         results += [scores, Tensor("float32"), Tensor(dtype, (batch,))]
     return results

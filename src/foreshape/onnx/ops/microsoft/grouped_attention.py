@@ -44,6 +44,10 @@ def group_query_attention(
     batch, _heads, length, size = _output(q, k, v, num_heads, kv_num_heads)
     total = unknown("total_sequence_length is data") if total_length.value is None else total_length.item()
     require(at_least(total, 1), "total_sequence_length must be positive", total)
+    if not sliding_window_cache:
+        require(
+            at_least(total, length), "total_sequence_length is less than the query's length", total, length
+        )
     fresh = batch, kv_num_heads, total, size
     return [
         Tensor(q.dtype, (batch, length, num_heads * size)),

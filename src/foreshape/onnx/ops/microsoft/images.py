@@ -38,8 +38,8 @@ def fused_conv(
 
 
 @contrib("NhwcFusedConv")
-def nhwc_fused_conv(*inputs: Any, **attributes: Any) -> Tensor:
-    return fused_conv(*inputs, **attributes | {"channels_last": 1})
+def nhwc_fused_conv(x: Tensor, w: Tensor, *others: Tensor | None, **attributes: Any) -> Tensor:
+    return fused_conv(x, w, *others, **attributes | {"channels_last": 1})
 
 
 @contrib("NhwcConv")

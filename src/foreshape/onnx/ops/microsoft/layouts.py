@@ -10,7 +10,6 @@ from foreshape.onnx.ops.microsoft.images import (
     channels_to_front,
     fused_conv,
     on_image,
-    qlinear_average_pool,
 )
 from foreshape.registry import op
 from foreshape.rules.matching import require_rank_from
@@ -37,7 +36,6 @@ for _name in (
     _bind(CHANNELS_LAST, _name, channels_last=1)
 
 op(BLOCKED + "Conv")(fused_conv)
-op(CHANNELS_LAST + "QLinearAveragePool")(qlinear_average_pool)
 
 
 @op(BLOCKED + "ReorderInput")
@@ -54,7 +52,7 @@ def reorder_input(x: Tensor, *, channels_last: int = 0) -> Tensor:
 
 
 @op(BLOCKED + "ReorderOutput")
-def reorder_output(x: Tensor, *, channels: int, channels_last: int = 0) -> Tensor:
+def reorder_output(x: Tensor, *, channels: int = 0, channels_last: int = 0) -> Tensor:
     require_rank_from(x, 2)
     y = Tensor(x.dtype, x.shape and with_size(x.shape, 1, channels))
     return channels_to_back(y) if channels_last else y
@@ -83,6 +81,11 @@ def batch_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
 ) -> list[Tensor]:
     return [on_image("BatchNormalization", x, scale, bias, mean, variance, channels_last=1), *[mean.bare] * 4]
+
+
+@op(CHANNELS_LAST + "QLinearAveragePool")
+def qlinear_average_pool(x: Tensor, *_: Tensor | None, **attributes: Any) -> Tensor:
+    return on_image("AveragePool", x, **attributes | {"channels_last": 1})
 
 
 @op(CHANNELS_LAST + "QLinearConvTranspose")

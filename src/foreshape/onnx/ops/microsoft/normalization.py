@@ -3,18 +3,16 @@
 from foreshape.dims import product
 from foreshape.errors import ShapeError
 from foreshape.onnx.ops.microsoft.binding import contrib, require_per_column, width, with_width
-from foreshape.rules.elementwise import require_stretches
 from foreshape.rules.matching import matched, quotient
 from foreshape.types import Tensor
 
 
 @contrib("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", optional_outputs=True)
 def skip_layer_normalization(x: Tensor, skip: Tensor, gamma: Tensor, *offsets: Tensor | None) -> list[Tensor]:
-    """The result, the mean, the inverse deviation, and the sum. `skip` may serve the whole batch."""
+    """The result, the mean, the inverse deviation, and the sum. `skip` is repeated over the batch."""
     if x.shape is not None and x.rank not in (2, 3):
         raise ShapeError(f"the input must have two or three axes, and is {x}")
     if x.shape is not None and skip.shape is not None and skip.shape != x.shape:
-        require_stretches(skip.shape, x.shape, "skip")
         matched(skip, (*skip.shape[:-2], *x.shape[-2:]), "skip")
     require_per_column(x, gamma=gamma)
     for offset in offsets:

@@ -1,10 +1,10 @@
 """General operators, many of them forerunners of those in ai.onnx."""
 
-from foreshape.dims import at_least, require, unify, unknown
+from foreshape.dims import assume, at_least, proves, require, unify, unknown
 from foreshape.errors import ShapeError
 from foreshape.onnx.dtypes import dtype_of
 from foreshape.onnx.ops.arguments import Ints
-from foreshape.onnx.ops.microsoft.binding import contrib, standard, width
+from foreshape.onnx.ops.microsoft.binding import contrib, standard, width, with_width
 from foreshape.onnx.ops.microsoft.products import accumulator_dtype
 from foreshape.rules.counting import count_distinct
 from foreshape.rules.matching import require_rank_from
@@ -92,9 +92,12 @@ def dynamic_time_warping(costs: Tensor) -> Tensor:
 
 @contrib("Tokenizer", sized_by_running=True)
 def tokenizer(x: Tensor) -> Tensor:
-    return Tensor(
-        "string", x.shape and (*x.shape, unknown("it counts the tokens of the longest text", "tokens"))
-    )
+    """It adds an axis of tokens, unless there is no text at all."""
+    if x.shape is None or x.count == 0:
+        return with_width(x, 0)
+    if not proves(has_text := at_least(x.count, 1)):
+        assume(f"{x.count} is not 0, so that a Tokenizer adds an axis", has_text)
+    return Tensor("string", (*x.shape, unknown("it counts the tokens of the longest text", "tokens")))
 
 
 @contrib("Rfft")
