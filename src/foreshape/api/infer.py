@@ -1,13 +1,19 @@
-"""`fs.infer`: hand a model to its dialect."""
+"""`fs.infer`: hand a model to its dialect. Neither framework is imported for the other's sake."""
 
 import os
+import re
+import sys
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from foreshape.api.result import Result
 from foreshape.engine.inference import infer_graph, override_inputs
 from foreshape.errors import UsageError
+from foreshape.graph import Graph
+
+_FACTORY: Final = re.compile(r"([^\W\d]\w*(\.\w+)*|.+\.py):[^\W\d]\w*(\.\w+)*")
 
 
 def infer(
@@ -18,26 +24,78 @@ def infer(
     assume: Sequence[str] = (),
     freeze: bool = False,
     strict: bool = True,
+    train: bool | str = False,
+    example: Mapping[str, Any] | None = None,
+    hints: Mapping[str, int] | None = None,
+    values: Mapping[str, Any] | None = None,
 ) -> Result:
     """Work out every tensor of a model.
 
-    `dims` binds input sizes by name, `inputs` replaces the declared types of inputs, and `assume` adds
-    facts such as "seq <= 4096". `freeze` makes constants of initializers that are inputs too. A model
-    that cannot run raises ModelError, unless `strict` is off: then see `result.faults`.
+    The model is an ONNX or .pt2 file, a `ModelProto`, an `onnx_ir.Model`, an `ExportedProgram`, an
+    `nn.Module`, a function of tensors, or "package.module:factory" for what a factory builds.
+
+    `dims` binds input sizes by name, `inputs` gives the types of inputs, and `assume` adds facts such as
+    "seq <= 4096". `freeze` makes constants of initializers that are inputs too. A model that cannot run
+    raises ModelError, unless `strict` is off: then see `result.faults`.
+
+    The rest are for PyTorch code. `train` infers a training step with that optimiser. A branch on a size
+    follows `example`, which gives tensors by input, or `hints`, which gives sizes by name. `values` answers
+    reads of data by line, as in `{"model.py:42": True}`.
     """
-    graph = _read_onnx(model, freeze)
+    given = {"train": train, "example": example, "hints": hints, "values": values}
+    options: dict[str, Any] = {name: each for name, each in given.items() if each}
+    if is_factory(model) or (callable(model) and not _is_a(model, "torch.export", "ExportedProgram")):
+        _require_torch(f"running {model if isinstance(model, str) else 'a module or a function'}")
+        from foreshape.torch.dry.factories import build
+        from foreshape.torch.dry.tracing import Tracer
+
+        model, own_inputs = build(model) if isinstance(model, str) else (model, None)
+        if isinstance(own_inputs, Mapping) and isinstance(inputs, Mapping):
+            inputs = {**own_inputs, **inputs}
+        inputs = own_inputs if own_inputs is not None and inputs in (None, {}) else inputs
+        return Result(Tracer(model, inputs, assume, **options).infer, dims or {}, strict)
+    if options:
+        raise UsageError(f"{' and '.join(options)} can be given only with a PyTorch module or function")
+    graph = _read(model, freeze)
     override_inputs(graph, inputs or {})
     return Result(lambda sizes: infer_graph(graph, sizes, assume), dims or {}, strict)
 
 
-def _read_onnx(model: Any, freeze: bool) -> Any:
-    from onnx import ModelProto
+def is_factory(model: object) -> bool:
+    """Whether it is text such as package.module:factory or model.py:factory, and no file's name."""
+    return isinstance(model, str) and bool(_FACTORY.fullmatch(model)) and not os.path.exists(model)
 
+
+def _read(model: Any, freeze: bool) -> Graph:
+    is_path = isinstance(model, str | os.PathLike)
+    if is_path and Path(model).suffix == ".pt2":
+        _require_torch(f"reading {model}")
+        from foreshape.torch.archive import read_archive
+
+        return read_archive(Path(model))
+    if _is_a(model, "torch.export", "ExportedProgram"):
+        from foreshape.torch.exported import read_exported
+
+        return read_exported(model)
+    if _is_a(model, "onnx_ir", "Model"):
+        from foreshape.onnx.ir import model_to_proto
+
+        model = model_to_proto(model)
+    elif not is_path and not _is_a(model, "onnx", "ModelProto"):
+        raise UsageError(f"cannot infer a {type(model).__name__}; give a path, a model or a module")
     from foreshape.onnx.files import load_model
     from foreshape.onnx.reading import read_model
 
-    if isinstance(model, str | os.PathLike):
+    if is_path:
         return read_model(load_model(Path(model)), folder=Path(model).parent, freeze=freeze)
-    if isinstance(model, ModelProto):
-        return read_model(model, freeze=freeze)
-    raise UsageError(f"cannot infer a {type(model).__name__}; give a path or a model")
+    return read_model(model, freeze=freeze)
+
+
+def _is_a(model: object, module: str, name: str) -> bool:
+    """Nothing can be of a class that has not been imported."""
+    return isinstance(model, getattr(sys.modules.get(module), name, ()))
+
+
+def _require_torch(task: str) -> None:
+    if find_spec("torch") is None:
+        raise UsageError(f'{task} needs PyTorch; install it with: pip install "foreshape[torch]"')

@@ -1,0 +1,1 @@
+"""Run PyTorch code on tensors that hold no data, and record the graph of what it did."""

@@ -1,0 +1,86 @@
+"""What a module is called with, and what it returns: nests of tensors, in which each has a path."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Final
+
+import torch
+
+from foreshape.errors import UsageError
+from foreshape.types import Tensor, parse_type
+
+_TYPE: Final = re.compile(r"\s*[\w.]+\s*\[.*", re.DOTALL)
+_MAX_DEPTH: Final = 6  # of objects inside objects, such as the layers of a cache
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    parameters = _signature(function).parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def by_name(function: Callable[..., Any], inputs: Any) -> tuple[dict[str, Any], int]:
+    """The inputs by name, and how many of them are passed by position."""
+    signature = _signature(function)
+    if isinstance(inputs, Mapping) or inputs is None:
+        named = dict(inputs or {})
+        is_open = any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())
+        count = 0 if is_open or named.keys() & signature.parameters.keys() else len(named)
+    else:
+        given = list(inputs) if isinstance(inputs, tuple | list) else [inputs]
+        positional = positional_names(function)
+        names = positional + [f"input{i}" for i in range(len(positional), len(given))]
+        named, count = dict(zip(names, given)), len(given)
+    try:
+        signature.bind(*list(named)[:count], **dict.fromkeys(list(named)[count:]))
+    except TypeError as error:
+        raise UsageError(
+            f"the inputs do not fit the model, which takes ({', '.join(signature.parameters)}): {error}; "
+            'give each by name, as in "x=float32[batch,3]"'
+        ) from None
+    return named, count
+
+
+def map_inputs(given: Any, path: str, convert: Callable[[str, Any], Any]) -> Any:
+    """Convert each example tensor and each type. Other objects are copied, since the model may change them."""
+    if isinstance(given, str):
+        return convert(path, parse_type(given)) if _TYPE.fullmatch(given) else given
+    if isinstance(given, torch.Tensor | Tensor):
+        return convert(path, given)
+    if type(given) is dict:
+        return {key: map_inputs(each, f"{path}.{key}".lstrip("."), convert) for key, each in given.items()}
+    if isinstance(given, tuple | list):
+        items = [map_inputs(each, f"{path}.{i}", convert) for i, each in enumerate(given)]
+        return getattr(given, "_make", type(given))(items)
+    if not _is_record(given):
+        return given
+    return copy.deepcopy(
+        given, {id(each): convert(name, each) for name, each in tensors_by_path(given, path)}
+    )
+
+
+def tensors_by_path(found: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(found, torch.Tensor):
+        yield path or "output", found
+        return
+    items: Any = ()
+    if isinstance(found, Mapping):
+        items = found.items()
+    elif isinstance(found, tuple | list):
+        items = zip(getattr(found, "_fields", range(len(found))), found)
+        path = path or ("" if hasattr(found, "_fields") else "output")
+    elif _is_record(found):
+        items = vars(found).items()
+    for key, each in items if depth < _MAX_DEPTH else ():
+        yield from tensors_by_path(each, f"{path}.{key}" if path else str(key), depth + 1)
+
+
+def _is_record(found: object) -> bool:
+    return hasattr(found, "__dict__") and not callable(found) and not inspect.ismodule(found)

@@ -1,0 +1,181 @@
+"""The dispatch mode: every ATen call, composite operators and autograd having had their say, ends here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Final
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from foreshape.engine.settling import Settler
+from foreshape.errors import ShapeError, Undecided
+from foreshape.graph import Call
+from foreshape.torch.calls import has_rule, infer_aten
+from foreshape.torch.dry.answers import Answer, answer_of
+from foreshape.torch.dry.keys import UNIQUE, extend_key, for_rules
+from foreshape.torch.dry.nodes import PYTHON, DryNode
+from foreshape.torch.dry.reading import Reader
+from foreshape.torch.dry.recording import Recorder, wraps_others
+from foreshape.torch.dry.symbols import to_torch
+from foreshape.torch.dry.tape import Site
+from foreshape.torch.dry.tensors import DryTensor, dry_tensor
+from foreshape.torch.signatures import signature_of
+from foreshape.types import Tensor
+
+_aten: Final = torch.ops.aten
+_DETACH: Final = _aten.detach.default
+_LIFT: Final = _aten.lift_fresh.default
+_COMPOSITE: Final = torch._C.DispatchKey.CompositeImplicitAutograd
+_functions_off: Final = torch._C.DisableTorchFunction
+
+Refuse = Callable[[DryNode, Sequence[DryTensor], Exception], Exception]
+"""Makes the error to raise, from a node that cannot run, its inputs and the reason."""
+
+
+class Dispatcher(TorchDispatchMode):
+    def __init__(self, recorder: Recorder, reader: Reader, refuse: Refuse) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.takes_composites = False
+        self.surprises = 0  # counts the calls whose answer holds only once
+        self._recorder, self._reader, self._refuse = recorder, reader, refuse
+        self._settle = Settler(recorder.run).settle
+        self._memo: dict[tuple[Any, ...], Answer] = {}  # facts only grow, so a hit has nothing to replay
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder = self._recorder
+        with _functions_off():
+            if func is _DETACH and type(x := recorder.twin(args[0])) is DryTensor:
+                return dry_tensor(x._form, x._index, x._memory)
+            key: list[Any] = [func, torch.get_default_dtype()]
+            tensors: list[DryTensor] = []
+            if func is _LIFT and type(args[0]) is not DryTensor:
+                return recorder.constant(args[0])
+            extend_key(key, tensors, args, recorder.tape.types, recorder.twin)
+            if kwargs:
+                key += kwargs
+                extend_key(key, tensors, kwargs.values(), recorder.tape.types, recorder.twin)
+            answer = self._memo.get(tuple(key))
+            site = recorder.site()
+            if answer is None:
+                if any(map(wraps_others, types)):
+                    return NotImplemented
+                if func.namespace == "profiler":
+                    return func(*args, **kwargs or {})
+                if _is_composite(func) and not (self.takes_composites and has_rule(func)):
+                    with self:
+                        return func._op_dk(_COMPOSITE, *args, **kwargs or {})
+                answer = self._miss(func, args, kwargs or {}, tensors, key, site)
+            if type(answer.result) is Tensor:
+                return recorder.record(answer, tensors, site)[0]
+            site = site._replace(is_read=True) if _reads(func) else site
+            return _rebuilt(answer.result, iter(recorder.record(answer, tensors, site)))
+
+    def _miss(
+        self,
+        func: OpOverload,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        tensors: Sequence[DryTensor],
+        key: list[Any],
+        site: Site,
+    ) -> Answer:
+        run, tape = self._recorder.run, self._recorder.tape
+        node = run.node = DryNode(PYTHON, (), (), site)
+        unknowns, surprises = len(run.unknowns), self.surprises
+
+        def typed(type_of: Callable[[int], Tensor]) -> tuple[list[Any], dict[str, Any]]:
+            def each(tensor: Any) -> Tensor:
+                held = type_of(self._recorder.twin(tensor)._index)  # type: ignore[attr-defined]
+                return self._settle(held) if held.is_symbolic else held
+
+            return for_rules(list(args), each), {name: for_rules(v, each) for name, v in kwargs.items()}
+
+        given = typed(tape.types.__getitem__)
+        try:
+            try:
+                result = self._infer(func, given, node)
+            except Undecided:
+                self.surprises += 1
+                if _reads(func):
+                    result = self._read(func, args, kwargs, tensors)
+                else:
+                    self._pin(tensors, func)
+                    result = self._infer(func, typed(lambda i: self._reader.counted(i, exactly=True)), node)
+            if len(run.unknowns) > unknowns:
+                self.surprises += 1
+                result = self._counted(func, typed, result, unknowns)
+        except (ShapeError, Undecided) as error:
+            node.call = Call(signature_of(func).name, None, {}, 0)
+            raise self._refuse(node, tensors, error) from None
+        answer = answer_of(func, *given, result)
+        node.call, tape.marks[len(tape.steps)] = answer.call, node
+        if self.surprises == surprises and key[0] is not UNIQUE and not self.takes_composites:
+            self._memo[tuple(key)] = answer
+        return answer
+
+    def _infer(self, func: OpOverload, given: tuple[list[Any], dict[str, Any]], node: DryNode) -> Any:
+        """Where the rank turns on a size, as that of `squeeze` does, the operator is a branch."""
+        while True:
+            try:
+                self._recorder.run.node = node
+                return infer_aten(func, *given)
+            except Undecided as error:
+                if getattr(error, "condition", None) is None:
+                    raise
+                self._reader.guards.branch(error.condition)
+
+    def _read(self, func: OpOverload, args: Any, kwargs: Any, tensors: Sequence[DryTensor]) -> Any:
+        def compute(*real: torch.Tensor) -> Any:
+            supply = iter(real)
+            plain, keywords = tree_map_only(torch.Tensor, lambda _: next(supply), (args, kwargs))
+            return func(*plain, **keywords)
+
+        return self._reader.read([each._index for each in tensors], compute)
+
+    def _pin(self, tensors: Sequence[DryTensor], func: OpOverload) -> None:
+        reason = f"nothing answers {signature_of(func).name} for a symbolic size"
+        for each in tensors:
+            for size in self._recorder.tape.types[each._index].dims:
+                self._reader.guards.pin(size, reason)
+
+    def _counted(self, func: OpOverload, typed: Callable[..., Any], result: Any, unknowns: int) -> Any:
+        """A size that depends on data is a number after all, where that data is known."""
+        run, tape = self._recorder.run, self._recorder.tape
+        given = typed(lambda i: self._reader.counted(i, exactly=True))
+        if given == typed(tape.types.__getitem__):
+            return result
+        for name in list(run.unknowns)[unknowns:]:
+            del run.unknowns[name]
+        return infer_aten(func, *given)
+
+
+@lru_cache(4096)
+def _is_composite(func: OpOverload) -> bool:
+    """One of these arrives whole where autograd is off, as in inference mode."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(func.name()) and (
+        has(func.name(), _COMPOSITE) and not has(func.name(), torch._C.DispatchKey.CPU)
+    )
+
+
+@lru_cache(4096)
+def _reads(func: OpOverload) -> bool:
+    returns = signature_of(func).returns
+    return bool(returns) and not any("Tensor" in each for each in returns) and "sym_" not in func._opname
+
+
+def _rebuilt(result: Any, made: Iterator[DryTensor]) -> Any:
+    if type(result) is list or type(result) is tuple:
+        return type(result)([_rebuilt(each, made) for each in result])
+    if result is None:
+        return None
+    tensor = next(made)
+    return tensor if type(result) is Tensor else to_torch(result)

@@ -1,0 +1,14 @@
+"""What stops a dry run. Both are RuntimeErrors, as PyTorch's own errors are."""
+
+from foreshape.engine.faults import Fault
+from foreshape.errors import ModelError
+
+
+class DryRunError(ModelError, RuntimeError):
+    """An operator refuses its inputs, or nothing can tell what it returns."""
+
+    fault: Fault | None = None  # in the first case
+
+
+class UnknownValue(DryRunError):
+    """The code reads data that a dry run cannot know."""

@@ -1,0 +1,166 @@
+"""Work out the data of a small tensor with real kernels, when code reads it and the rules do not know it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Final, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from foreshape.dims import AnyOf, Comparison, Dim, Expr, substitute, substitute_in
+from foreshape.dims.expr import Atom
+from foreshape.rules.strides import strides_of
+from foreshape.rules.values import uniform
+from foreshape.torch.calls import AtenCall
+from foreshape.torch.dry.tape import Tape
+from foreshape.torch.dtypes import TORCH_DTYPE_OF
+from foreshape.types import Real, Tensor
+
+MAX_ELEMENTS: Final = 1 << 22  # of any tensor on the way
+
+_OF_SIZES_ALONE: Final = ("ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full")
+
+
+class Data(NamedTuple):
+    tensor: torch.Tensor
+    inputs: list[int]  # those of the model whose examples it rests on
+    symbols: frozenset[Atom]  # the sizes whose hints it rests on
+
+
+class _NotKnown(Exception):
+    pass
+
+
+def evaluate(tape: Tape, index: int, number_of: Callable[[Atom], int | None]) -> Data | None:
+    """What a tensor holds by now, or None if that rests on a weight, on chance or on anything large."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        try:
+            return _Evaluation(tape, number_of).of(index)
+        except _NotKnown:
+            return None
+
+
+class _Evaluation:
+    def __init__(self, tape: Tape, number_of: Callable[[Atom], int | None]) -> None:
+        self._tape, self._number_of = tape, number_of
+        self._real: dict[int, torch.Tensor] = {}
+        self._inputs: list[int] = []
+        self._sizes: dict[Atom, int] = {}
+
+    def of(self, index: int) -> Data:
+        tape = self._tape
+        for position in self._steps_behind(index):
+            call, inputs, first, _ = tape.steps[position]
+            is_shaped = _reads_no_data(call)
+            given = [self._filled(i, 0) if is_shaped else self._load(i) for i in inputs]
+            outputs = [each for each in tree_leaves(self._run(call, given)) if each is not None]
+            self._real.update(enumerate(map(torch.as_tensor, outputs), first))
+        return Data(self._load(index), self._inputs, frozenset(self._sizes))
+
+    def _steps_behind(self, index: int) -> list[int]:
+        """Those that make it, and those that write into any storage on the way."""
+        tape = self._tape
+        wanted: set[int] = set()
+        storages: set[int] = set()
+        found = []
+
+        def want(each: int) -> None:
+            held = tape.types[each]
+            if held.value is None and uniform(held) is None:
+                if tape.owners[each] in tape.secrets or (
+                    each in tape.sources and not tape.sources[each].load
+                ):
+                    raise _NotKnown
+                self._numbers(held)
+                wanted.add(each)
+                storages.add(tape.owners[each])
+
+        want(index)
+        for position in reversed(range(len(tape.steps))):
+            call, inputs, first, _ = tape.steps[position]
+            if wanted.isdisjoint(range(first, first + call.output_count)) and storages.isdisjoint(
+                tape.writes.get(position, ())
+            ):
+                continue
+            if torch.Tag.nondeterministic_seeded in call.overload.tags or "empty" in call.name:
+                raise _NotKnown
+            found.append(position)
+            for each in () if _reads_no_data(call) else inputs:
+                want(each)
+        return found[::-1]
+
+    def _load(self, index: int) -> torch.Tensor:
+        if index not in self._real:
+            held, source = self._tape.types[index], self._tape.sources.get(index)
+            if held.value is not None:
+                data = torch.tensor([*map(self._plain, held.value)], dtype=TORCH_DTYPE_OF[held.dtype])
+                self._real[index] = self._filled(index, data.reshape(self._numbers(held)))
+            elif source is None or uniform(held) is not None:
+                self._real[index] = self._filled(index, self._plain(uniform(held)))
+            else:
+                self._inputs += [index] if source.is_input else []
+                self._real[index] = self._filled(index, self._example(index, source.load and source.load()))
+        return self._real[index]
+
+    def _example(self, index: int, data: Any) -> Any:
+        """An example of other sizes still serves where it is all one number, as a mask of ones is."""
+        tape = self._tape
+        owner = tape.owners[index]
+        if data is None or (owner != index and any(owner in owners for owners in tape.writes.values())):
+            raise _NotKnown
+        if not isinstance(data, torch.Tensor) or list(data.shape) == self._numbers(tape.types[index]):
+            return data
+        if not 0 < data.numel() <= MAX_ELEMENTS or data.min() != data.max():
+            raise _NotKnown
+        return data.min()
+
+    def _filled(self, index: int, data: Any) -> torch.Tensor:
+        """A new tensor, laid out as the views that follow expect."""
+        held = self._tape.types[index]
+        sizes, strides = self._numbers(held), [*map(self._plain, strides_of(held))]
+        tensor = torch.empty_strided(sizes, strides, dtype=TORCH_DTYPE_OF[held.dtype])
+        if not isinstance(data, torch.Tensor):
+            return tensor.fill_(data)
+        once = tuple([slice(None) if step else slice(1) for step in strides])
+        tensor[once].copy_(data.detach().expand(sizes)[once])
+        return tensor
+
+    def _numbers(self, held: Tensor) -> list[int]:
+        sizes = [self._plain(size) for size in held.dims]
+        if torch.Size(sizes).numel() > MAX_ELEMENTS:
+            raise _NotKnown
+        return sizes
+
+    def _run(self, call: AtenCall, given: list[Any]) -> Any:
+        args, kwargs = tree_map(self._plain, call.arrange(given), is_leaf=lambda each: type(each) in _NUMBERS)
+        if "pin_memory" in kwargs:
+            kwargs["pin_memory"] = None
+        return call.overload(*args, **kwargs)
+
+    def _plain(self, argument: Any) -> Any:
+        if type(argument) is Expr:
+            return substitute(argument, self._values(argument.symbols))
+        if type(argument) is Comparison or type(argument) is AnyOf:
+            return substitute_in(argument, self._values(argument.symbols))
+        if type(argument) is Real:
+            ratio = self._plain(argument.numerator) / self._plain(argument.denominator)
+            return ratio**0.5 if argument.is_root else ratio
+        if type(argument) is float and argument != argument:
+            raise _NotKnown  # a float that no formula gives
+        return torch.device("cpu") if type(argument) is torch.device else argument
+
+    def _values(self, symbols: frozenset[Atom]) -> Mapping[str, Dim]:
+        for each in symbols - self._sizes.keys():
+            number = self._number_of(each)
+            if number is None:
+                raise _NotKnown
+            self._sizes[each] = number
+        return {each.name: self._sizes[each] for each in symbols}
+
+
+_NUMBERS: Final = (Comparison, AnyOf, Real)
+
+
+def _reads_no_data(call: AtenCall) -> bool:
+    return call.overload._opname in _OF_SIZES_ALONE

@@ -1,0 +1,135 @@
+"""The function mode: it sees a call before C++ does.
+
+It puts twins in for real tensors and stand-ins for devices, answers what C++ would read from memory, and
+replays what it has seen before.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import Any, Final
+
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils import _device
+
+from foreshape.torch.dry.devices import stand_in
+from foreshape.torch.dry.dispatch import Dispatcher
+from foreshape.torch.dry.keys import UNIQUE, extend_key
+from foreshape.torch.dry.overrides import OVERRIDES
+from foreshape.torch.dry.reading import Reader
+from foreshape.torch.dry.recipes import Recipe, recipe_of
+from foreshape.torch.dry.recording import Recorder
+from foreshape.torch.dry.sites import user_line
+from foreshape.torch.dry.symbols import from_torch
+from foreshape.torch.dry.tape import Site
+from foreshape.torch.dry.tensors import DryTensor
+
+_is_grad_enabled: Final = torch.is_grad_enabled
+_is_autocasting: Final = torch._C._is_any_autocast_enabled
+_dispatch_modes: Final = torch._C._len_torch_dispatch_stack
+_function_modes: Final = torch._C._len_torch_function_stack
+_graph_task: Final = torch._C._current_graph_task_id
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, reader: Reader, dispatcher: Dispatcher) -> None:
+        self.recorder, self.reader, self._dispatcher = recorder, reader, dispatcher
+        self._recipes: dict[tuple[Any, ...], Recipe] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_grad_enabled() or _is_autocasting() or _dispatch_modes() != 1 or _function_modes():
+            return self._call(func, types, args, kwargs or {})
+        recorder, tape = self.recorder, self.recorder.tape
+        key: list[Any] = [func, torch.get_default_dtype()]
+        tensors: list[DryTensor] = []
+        extend_key(key, tensors, args, tape.types, recorder.twin)
+        if kwargs:
+            key += kwargs
+            extend_key(key, tensors, kwargs.values(), tape.types, recorder.twin)
+        if len(tensors) > 1:
+            owners = [each._memory for each in tensors]
+            if len(set(owners)) < len(owners):
+                indices = [each._index for each in tensors]
+                key += *map(owners.index, owners), *map(indices.index, indices)
+        if recipe := self._recipes.get(frozen := tuple(key)):
+            site = Site(tape.layer, user_line()) if _graph_task() < 0 else recorder.site()
+            return recipe.replay(tape, tensors, site)
+        first, done, surprises = len(tape.types), len(tape.steps), self._dispatcher.surprises
+        result = self._call(func, types, args, kwargs or {})
+        if key[0] is not UNIQUE and surprises == self._dispatcher.surprises and _is_pure(func, kwargs):
+            if recipe := recipe_of(tape, tensors, first, done, result):
+                self._recipes[frozen] = recipe
+        return result
+
+    def _call(self, func: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args = self._twinned(args)
+        if kwargs or _function_modes():
+            kwargs = dict(zip(kwargs, self._twinned(tuple(kwargs.values()))))
+            device = kwargs.get("device")
+            if device is None and func in _device._device_constructors():  # type: ignore[no-untyped-call]
+                device = _device.CURRENT_DEVICE
+            if device is not None:
+                kwargs["device"] = stand_in(device)
+        if (override := OVERRIDES.get(func)) and (
+            found := override(self, *args, **kwargs)
+        ) is not NotImplemented:
+            return found
+        try:
+            if type(func) is FunctionType:  # so that the calls inside it come here too
+                with self:  # type: ignore[no-untyped-call]
+                    return redispatch_function(func, types, args, kwargs)
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if "symbolic sizes" not in str(error) and "SymIntArrayRef" not in str(error):
+                raise
+        return self._without_symbols(func, args, kwargs)
+
+    def _twinned(self, arguments: Any) -> Any:
+        tape, changed = self.recorder.tape, None
+        for i, each in enumerate(arguments):
+            kind = type(each)
+            if kind is int or (kind is DryTensor and each._memory.tape is tape):
+                continue
+            if kind is list or kind is tuple:
+                twin = self._twinned(each)
+            elif isinstance(each, torch.Tensor):
+                twin = self.recorder.twin(each)
+            else:
+                continue
+            if twin is not each:
+                changed = changed or list(arguments)
+                changed[i] = twin
+        return arguments if changed is None else type(arguments)(changed)
+
+    def _without_symbols(self, func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """For C++ that takes no symbolic size: let the operator's own rule answer, or else pin the sizes."""
+        if not _is_grad_enabled() and not self._dispatcher.takes_composites:
+            self._dispatcher.takes_composites = True
+            try:
+                with torch._C._AutoDispatchBelowAutograd():
+                    return self._call(func, (), args, kwargs)
+            finally:
+                self._dispatcher.takes_composites = False
+        reason = f"{getattr(func, '__name__', func)} takes no symbolic size"
+
+        def pinned(each: Any) -> Any:
+            if type(each) in (list, tuple, torch.Size):
+                return [pinned(item) for item in each]
+            if type(each) is DryTensor:
+                return each.expand(pinned(each.shape))
+            return self.reader.guards.pin(from_torch(each), reason) if type(each) is torch.SymInt else each
+
+        return func(*map(pinned, args), **{name: pinned(each) for name, each in kwargs.items()})
+
+
+def _is_pure(func: Any, kwargs: Mapping[str, Any] | None) -> bool:
+    """Whether all that it does shows on the tape and in its result."""
+    name = getattr(func, "__name__", "_")
+    is_property_or_in_place = name == "__get__" or (name.endswith("_") and not name.endswith("__"))
+    return (
+        not is_property_or_in_place
+        and name != "__deepcopy__"
+        and not (kwargs and kwargs.get("requires_grad"))
+    )

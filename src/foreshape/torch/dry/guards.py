@@ -1,0 +1,140 @@
+"""Code that branches on a size, or needs it as a number, follows the hints; a guard says so."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Final
+
+from foreshape.analyses.nearest import broken_by, repairs
+from foreshape.dims import (
+    AnyOf,
+    Condition,
+    Dim,
+    Requirement,
+    Run,
+    equal,
+    negate,
+    substitute,
+    substitute_in,
+)
+from foreshape.dims.expr import SIZE, Atom
+from foreshape.dims.learning import learn
+from foreshape.errors import UsageError
+from foreshape.graph import Node
+from foreshape.types import Real
+
+# C++ that asks of sizes only to pick the quicker of two ways to one result.
+_SHORTCUTS: Final = ("LinearAlgebra.cpp", "Linear.cpp", "TensorUtils.cpp", "Contiguity.h", "TensorImpl.h")
+# C++ that takes two sizes to be equal where broadcasting would do.
+_BROADCASTS: Final = ("ExpandUtils.cpp", "ExpandUtils.h")
+
+
+@dataclass(frozen=True)
+class Guard(Requirement):
+    """A condition under which the code takes the path that it took. The model may run outside it too."""
+
+    def __str__(self) -> str:
+        return f"{self.condition}, at {self.node.location}: {self.reason}"
+
+
+class Guards:
+    def __init__(
+        self,
+        run: Run,
+        here: Callable[[], Node],
+        measure: Callable[[Atom], int | None],
+        supplied: Callable[[str], Any],
+    ) -> None:
+        """`measure` works out a size that depends on data; failing that, `supplied` asks the user."""
+        self.found: list[Requirement] = []
+        self.hints: dict[str, int] = {}
+        self.stated: set[str] = set()  # the hints that the user gave
+        self._run, self._here, self._measure, self._supplied = run, here, measure, supplied
+
+    def branch(self, condition: Condition, file: str = "") -> bool:
+        """The answer to a question that Python code asks, or the C++ in `file`."""
+        answer = self._run.facts.decide(condition)
+        if answer is not None:
+            return answer
+        if file.endswith(_SHORTCUTS):
+            return _for_most_sizes(condition)
+        sizes = self._sizes(condition.symbols)
+        if sizes is None:
+            answer = bool(self._supplied(f"whether {condition}"))
+        else:
+            answer = substitute_in(condition, sizes) is True
+        options = condition.options if isinstance(condition, AnyOf) else [condition]
+        for each in [condition] if answer else map(negate, options):
+            self.keep(each, f"the code branches here{_following(sizes)}")
+        return answer
+
+    def expect(self, condition: Condition, file: str) -> bool:
+        """A check, such as `torch._check`, which raises where it fails."""
+        if file.endswith(_BROADCASTS):
+            return self.branch(condition)
+        answer = self._run.facts.decide(condition)
+        if answer is None:
+            self._run.node = self._here()
+            self._run.require(condition, "the code checks it")
+        return answer is not False
+
+    def pin(self, size: Dim, reason: str = "the code needs a number here") -> int:
+        size = self._run.facts.simplify(size)
+        if isinstance(size, int):
+            return size
+        sizes = self._sizes(size.symbols)
+        number = int(self._supplied(f"the size {size}") if sizes is None else substitute(size, sizes))  # type: ignore[arg-type]
+        self.keep(equal(size, number), reason)
+        return number
+
+    def pin_real(self, real: Real) -> float:
+        ratio = self.pin(real.numerator) / self.pin(real.denominator)
+        return math.sqrt(ratio) if real.is_root else ratio
+
+    def keep(self, condition: bool | Condition, reason: str) -> None:
+        parts: list[Condition] = []
+        if not learn(self._run.facts, condition, parts):
+            raise UsageError(
+                f"{condition} cannot hold at {self._here().location}; give other hints or values"
+            )
+        self.found += [Guard(part, reason, self._here()) for part in parts]
+
+    def sample(self) -> dict[str, int]:
+        """The hints, moved where they must be to meet all that is known of the input sizes."""
+        known = [each for each in self._run.facts.accepted if all(s.name in self.hints for s in each.symbols)]
+        if broken_by(self.hints, known):
+            moved = repairs(self.hints, sorted(known, key=str))
+            moved.sort(key=lambda sizes: sum(sizes[name] != self.hints[name] for name in self.stated))
+            self.hints = dict(moved[0]) if moved else self.hints
+        return self.hints
+
+    def _sizes(self, symbols: frozenset[Atom]) -> dict[str, int] | None:
+        hints = self.sample()
+        found = {
+            each.name: hints[each.name] if each.kind == SIZE else self._measure(each) for each in symbols
+        }
+        return None if None in found.values() else found  # type: ignore[return-value]
+
+
+def _following(sizes: Mapping[str, int] | None) -> str:
+    if sizes is None:
+        return ", and follows the value that was supplied"
+    return f", and follows {', '.join(f'{name}={sizes[name]}' for name in sorted(sizes))}"
+
+
+def _for_most_sizes(condition: Condition) -> bool:
+    names = sorted(each.name for each in condition.symbols)
+    return substitute_in(condition, {name: (1 << 20) + 2 * i + 1 for i, name in enumerate(names)}) is True
+
+
+GUARDS: Final[ContextVar[Guards | None]] = ContextVar("foreshape_guards", default=None)
+
+
+def current_guards() -> Guards:
+    guards = GUARDS.get()
+    if guards is None:
+        raise UsageError("a size from a dry run is a formula, and has no value outside that run")
+    return guards

@@ -1,0 +1,142 @@
+"""Follow modules through a run: which one is running, which tensors are weights, and what to put back."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from foreshape.torch.dry.recording import Recorder
+from foreshape.torch.dry.tape import Layer
+from foreshape.torch.dry.tensors import DryTensor
+
+
+class Weight(NamedTuple):
+    module: Module
+    attribute: str
+    is_parameter: bool
+    requires_grad: bool
+
+
+class Modules:
+    def __init__(self, recorder: Recorder) -> None:
+        self.met: dict[int, Module] = {}  # by id, all whose weights have been noted
+        self.weights: dict[int, list[Weight]] = {}  # by tensor; tied weights are one tensor
+        self.built_by = 0  # the steps before this one may be no more than the building of modules
+        self.failed: Layer | None = None  # the first that an error came out of
+        self._recorder, self._tape = recorder, recorder.tape
+        self._new: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        self._trained: list[DryTensor] = []
+        self._saved: dict[int, tuple[Any, Any]] = {}  # by id, containers and their first contents
+
+    def note_new(self, module: Module) -> None:
+        self._new[id(module)] = module
+
+    def note_change(self, module: Module) -> None:
+        """Call it before the change."""
+        if not self._tape.layers:
+            self.built_by = len(self._tape.steps)
+        if id(module.__dict__) not in self._saved and id(module) not in self._new:
+            self._save(module.__dict__)
+
+    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not any(type(p) is DryTensor and p._memory.tape is self._tape for p in _parameters(optimizer)):
+            for each in (optimizer.__dict__, optimizer.state, *optimizer.param_groups):
+                self._save(each)
+
+    def note_state(self, optimizer: torch.optim.Optimizer) -> None:
+        self._note_role(
+            [each for state in optimizer.state.values() for each in state.values()], "optimiser state"
+        )
+
+    def note_gradients(self) -> None:
+        self.meet()
+        self._note_role([each.grad for each in self._trained], "gradients")
+
+    def _note_role(self, tensors: list[Any], role: str) -> None:
+        twins = [self._recorder.twin(each) for each in tensors if isinstance(each, torch.Tensor)]
+        self._tape.roles.update({each._memory.owner: role for each in twins if type(each) is DryTensor})
+
+    def _save(self, holder: dict[Any, Any]) -> None:
+        saved = self._saved
+        for each in (holder, *holder.values()):
+            if isinstance(each, _CONTAINERS) and id(each) not in saved:
+                saved[id(each)] = each, each.copy() if each else None
+
+    def restore(self) -> None:
+        for container, contents in self._saved.values():
+            if (container or contents) and not _holds_the_same(container, contents):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(contents or ())
+        self._saved.clear()
+
+    def call(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tape = self._tape
+        if id(module) not in self.met:
+            self.meet(module)
+        layer = tape.layer = Layer(module, tape.layer)
+        tape.layers.append(layer)
+        try:
+            output = run(module, *args, **kwargs)
+        except Exception:
+            self.failed = self.failed or layer
+            raise
+        finally:
+            tape.layer = layer.parent
+        layer.outputs = [each._index for each in _tensors_in(output) if each._memory.tape is tape]
+        return output
+
+    def meet(self, *modules: Module) -> None:
+        """Note the weights of these modules, of those that were built so far, and of all inside them."""
+        pending = [*self._new.values(), *modules][::-1]
+        while pending:
+            module = pending.pop()
+            if module is None or id(module) in self.met:
+                continue
+            self.met[id(module)] = module
+            if id(module) not in self._new:
+                self._save(module.__dict__)
+            for attribute, tensor in module._parameters.items():
+                self._note_weight(module, attribute, tensor, True)
+            for attribute, tensor in module._buffers.items():
+                self._note_weight(module, attribute, tensor, False)
+            pending += reversed(module._modules.values())  # type: ignore[arg-type]
+
+    def _note_weight(self, module: Module, attribute: str, tensor: Any, is_parameter: bool) -> None:
+        twin = None if tensor is None else self._recorder.twin(tensor)
+        if type(twin) is not DryTensor:
+            return
+        with torch._C.DisableTorchFunction():
+            weight = Weight(module, attribute, is_parameter, twin.requires_grad)
+        self.weights.setdefault(twin._index, []).append(weight)
+        if weight.requires_grad:
+            self._trained.append(twin)
+        if is_parameter:  # a real run would load others over those that it was built with
+            self._tape.forget(twin._memory.owner)
+            self._tape.secrets.add(twin._memory.owner)
+
+
+_CONTAINERS = (dict, list, set)
+
+
+def _holds_the_same(container: Any, contents: Any) -> bool:
+    if contents is None or len(container) != len(contents) or not all(map(is_, container, contents)):
+        return False
+    return not isinstance(container, dict) or all(map(is_, container.values(), contents.values()))
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _tensors_in(output: Any) -> list[DryTensor]:
+    if type(output) is DryTensor:
+        return [output]
+    items = (
+        output.values() if isinstance(output, dict) else output if isinstance(output, tuple | list) else ()
+    )
+    return [tensor for each in items for tensor in _tensors_in(each)]

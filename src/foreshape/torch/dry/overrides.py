@@ -1,0 +1,112 @@
+"""The PyTorch functions that a dry run answers itself: those that read memory, or take or give a device.
+
+Each takes the function mode and then the function's own arguments, with twins for real tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final
+
+import torch
+
+from foreshape.torch.dry.devices import stand_in
+from foreshape.torch.dry.symbols import to_torch
+from foreshape.torch.dry.tensors import DryTensor
+from foreshape.torch.numbers import number_of
+
+if TYPE_CHECKING:
+    from foreshape.torch.dry.functions import Functions
+
+OVERRIDES: Final[dict[Any, Callable[..., Any]]] = {}
+
+_Tensor: Final[Any] = torch.Tensor
+
+
+def _overrides(*functions: Any) -> Callable[[Callable[..., Any]], None]:
+    """Of methods. A tensor that has no twin, such as one inside `vmap`, is left to PyTorch."""
+
+    def register(override: Callable[..., Any]) -> None:
+        def guarded(mode: Functions, x: Any, *args: Any, **kwargs: Any) -> Any:
+            return override(mode, x, *args, **kwargs) if type(x) is DryTensor else NotImplemented
+
+        OVERRIDES.update(dict.fromkeys(functions, guarded))
+
+    return register
+
+
+for _name in ("device", "is_cuda", "is_cpu", "is_meta"):
+    _overrides(getattr(_Tensor, _name).__get__)(lambda _, x, name=_name: getattr(x, name))
+_overrides(_Tensor.get_device)(lambda _, x: x.get_device())
+_overrides(_Tensor.__repr__)(lambda _, x, **__: repr(x))
+_overrides(_Tensor.__format__)(lambda _, x, spec: format(x, spec))
+_overrides(_Tensor.__deepcopy__)(lambda _, x, memo: x.__deepcopy__(memo))
+_overrides(_Tensor.__reduce_ex__)(lambda _, x, protocol: x.__reduce_ex__(protocol))
+_overrides(_Tensor.data.__set__)(lambda _, x, other: x.become(other))
+_overrides(_Tensor.data_ptr)(lambda _, x: (x._memory.owner + 1) << 40)  # code compares these to find sharing
+_overrides(_Tensor.pin_memory)(lambda _, x, *__: x.clone())
+_overrides(_Tensor.record_stream)(lambda *_: None)
+_overrides(_Tensor.share_memory_)(lambda _, x: x)
+_overrides(_Tensor.__bool__)(lambda _, x: bool(x.item()))
+
+
+@_overrides(_Tensor.to)
+def _to(_: Functions, x: DryTensor, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], torch.device | str | int):
+        return x.to(stand_in(args[0]), *args[1:], **kwargs)
+    return NotImplemented
+
+
+@_overrides(_Tensor.cuda)
+def _cuda(_: Functions, x: DryTensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+    return x.to(stand_in("cuda" if device is None else device), non_blocking=non_blocking, **kwargs)
+
+
+def _read(mode: Functions, x: DryTensor, compute: Callable[[torch.Tensor], Any] | None) -> Any:
+    """Record that Python takes the elements, which on a GPU is a copy to the host."""
+    tape = mode.recorder.tape
+    torch.ops.aten.alias.default(x) if x.is_cpu else x.to("cpu")
+    call, inputs, first, site = tape.steps[-1]
+    tape.steps[-1] = call, inputs, first, site._replace(is_read=True)
+    return compute and mode.reader.read([x._index], compute)
+
+
+@_overrides(_Tensor.tolist)
+def _tolist(mode: Functions, x: DryTensor) -> Any:
+    held = mode.recorder.tape.types[x._index]
+    if held.value is None:
+        return _read(mode, x, _Tensor.tolist)
+    _read(mode, x, None)
+    elements = (to_torch(number_of(each, held.dtype)) for each in held.value)
+
+    def nested(shape: Any) -> Any:
+        return [nested(shape[1:]) for _ in range(shape[0])] if shape else next(elements)
+
+    return nested(held.shape)
+
+
+@_overrides(_Tensor.numpy)
+def _numpy(mode: Functions, x: DryTensor, *, force: bool = False) -> Any:
+    import numpy
+
+    if not x.is_cpu and not force:
+        raise TypeError(f"can't convert a {x.device} tensor to numpy; use Tensor.cpu() first")
+    return numpy.asarray(_read(mode, x, _Tensor.numpy))
+
+
+def _from_data(function: Callable[..., torch.Tensor]) -> None:
+    """C++ moves such a tensor to its device unseen, so it is made on the CPU and moved here."""
+
+    def override(_: Functions, *args: Any, **kwargs: Any) -> Any:
+        template = args[0] if function is _Tensor.new_tensor else None
+        device = kwargs.pop("device", None) or (None if template is None else stand_in(template.device))
+        if device is None or any(isinstance(each, torch.Tensor) for each in args[template is not None :]):
+            return function(*args, **kwargs, device=device)
+        requires_grad = kwargs.pop("requires_grad", False)
+        return function(*args, **kwargs, device="cpu").to(device).requires_grad_(requires_grad)
+
+    OVERRIDES[function] = override
+
+
+for _function in (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor):
+    _from_data(_function)

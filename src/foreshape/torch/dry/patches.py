@@ -1,0 +1,122 @@
+"""The few places where PyTorch offers no hook. They are replaced while any dry run lasts, and do as before
+for a thread that is in none."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, Final, NamedTuple
+
+import torch
+from torch.nn import Module
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from foreshape.torch.dry.modules import Modules
+from foreshape.torch.dry.recording import Recorder
+
+
+class Active(NamedTuple):
+    recorder: Recorder
+    modules: Modules
+
+
+_Patch = Callable[..., Any]  # takes the Active run, the original, its positional arguments and its keywords
+
+_ACTIVE: Final[ContextVar[Active | None]] = ContextVar("foreshape_dry_run", default=None)
+_LOCK: Final = threading.Lock()
+_UNDO: Final = ExitStack()
+_runs = 0
+
+
+def _call(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
+    return run.modules.call(args[0], original, args[1:], kwargs)
+
+
+def _init(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
+    run.modules.note_new(args[0])
+    return original(*args, **kwargs)
+
+
+def _change(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
+    run.modules.note_change(args[0])
+    return original(*args, **kwargs)
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if run := _ACTIVE.get():
+        run.modules.note_step(optimizer)
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if run := _ACTIVE.get():
+        run.modules.note_state(optimizer)
+
+
+def _backward(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    run.modules.note_gradients()
+    return result
+
+
+def _apply(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
+    """A custom autograd function passes by the function mode, and would put gradients on real tensors."""
+    twins = [run.recorder.twin(each) if isinstance(each, torch.Tensor) else each for each in args]
+    return original(*twins, **kwargs)
+
+
+def _draw(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
+    """The original draws until every element is within bounds, which it reads."""
+    with torch.no_grad():
+        return args[0].normal_()
+
+
+_PATCHES: Final[list[tuple[Any, str, _Patch]]] = [
+    (Module, "_call_impl", _call),
+    (Module, "__init__", _init),
+    (Module, "__setstate__", _init),
+    *[(Module, name, _change) for name in ("__setattr__", "_apply", "register_buffer", "add_module")],
+    (torch.autograd.Function, "apply", _apply),
+    (torch.autograd, "_engine_run_backward", _backward),
+    (torch.nn.init, "_no_grad_trunc_normal_", _draw),
+]
+
+
+def _replace(owner: Any, name: str, patch: _Patch) -> None:
+    stored = vars(owner)[name]
+    original = getattr(stored, "__func__", stored)
+
+    @wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        run = _ACTIVE.get()
+        return original(*args, **kwargs) if run is None else patch(run, original, args, kwargs)
+
+    setattr(owner, name, classmethod(replacement) if isinstance(stored, classmethod) else replacement)
+    _UNDO.callback(setattr, owner, name, stored)
+
+
+@contextmanager
+def patched(run: Active) -> Iterator[None]:
+    global _runs
+    with _LOCK:
+        if not _runs:
+            _UNDO.enter_context(register_optimizer_step_pre_hook(_before_step))
+            _UNDO.enter_context(register_optimizer_step_post_hook(_after_step))
+            for each in _PATCHES:
+                _replace(*each)
+        _runs += 1
+    token = _ACTIVE.set(run)
+    try:
+        yield
+    finally:
+        _ACTIVE.reset(token)
+        with _LOCK:
+            _runs -= 1
+            if not _runs:
+                _UNDO.close()

@@ -1,0 +1,149 @@
+"""The dry tensors of one run: where they come from, and each step that makes more."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Final
+
+import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
+
+from foreshape.dims import Run
+from foreshape.errors import UsageError
+from foreshape.rules.strides import laid
+from foreshape.torch.devices import device_name
+from foreshape.torch.dry.answers import Answer
+from foreshape.torch.dry.nodes import PYTHON, DryNode
+from foreshape.torch.dry.sites import user_line
+from foreshape.torch.dry.tape import Site, Source, Storage, Tape, without_elements
+from foreshape.torch.dry.tensors import DryTensor, dry_tensor, form_of
+from foreshape.torch.dtypes import DTYPE_OF
+from foreshape.types import INTEGER_RANGES, MAX_CARRIED, Tensor
+from foreshape.types.tensor import is_ordinary
+
+_graph_task: Final = torch._C._current_graph_task_id
+_next_autograd_node: Final = torch._C._autograd._get_sequence_nr
+_DISPATCH_DISABLED: Final = torch._C._disabled_torch_dispatch_impl
+
+
+class Recorder:
+    def __init__(self, tape: Tape, run: Run) -> None:
+        self.tape, self.run = tape, run
+        self._twins: dict[int, tuple[torch.Tensor, DryTensor]] = {}  # by id; the first keeps that in use
+        self._storages: dict[object, Storage] = {}  # of the twins
+        self._origins: dict[int, Site] = {}  # of autograd's nodes, by their numbers
+
+    def site(self) -> Site:
+        if _graph_task() < 0 or (self.tape.layer is not None and torch.is_grad_enabled()):
+            site = Site(self.tape.layer, user_line(), _graph_task() >= 0)
+            self._origins.setdefault(_next_autograd_node() - 1, site)
+            return site
+        node = torch._C._current_autograd_node()
+        origin = node and self._origins.get(node._sequence_nr())
+        return Site(origin.layer, origin.line, True) if origin else Site(None, user_line(), True)
+
+    def here(self) -> DryNode:
+        return DryNode(PYTHON, (), (), self.site())
+
+    def source(self, held: Tensor, source: Source, memory: Storage | None = None) -> DryTensor:
+        """A tensor that no step makes."""
+        tape, index = self.tape, len(self.tape.types)
+        memory = memory or Storage(tape, index)
+        tape.add(held, memory.owner)
+        tape.sources[index] = source
+        return dry_tensor(form_of(held), index, memory)
+
+    def twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What stands for a tensor from outside this run, so that nothing ever touches the original."""
+        if type(tensor) is DryTensor and tensor._memory.tape is self.tape:
+            return tensor
+        if found := self._twins.get(id(tensor)):
+            return found[1]
+        with torch._C.DisableTorchFunction():
+            if is_functorch_wrapped_tensor(tensor) or wraps_others(type(tensor)):
+                return tensor
+            key = tensor._memory if type(tensor) is DryTensor else tensor.untyped_storage()._cdata
+            twin = self.constant(tensor, self._storages.get(key))
+            self._storages[key] = twin._memory
+            self._twins[id(tensor)] = tensor, twin
+            if tensor.requires_grad:
+                twin.requires_grad = True
+                if tensor.is_leaf and tensor.grad is not None:
+                    twin.grad = self.twin(tensor.grad)
+        return twin
+
+    def constant(self, tensor: torch.Tensor, memory: Storage | None = None) -> DryTensor:
+        held = type_of(tensor)
+        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or tensor.is_meta:
+            return self.source(without_elements(held), Source(None), memory)
+        if type(tensor) is DryTensor:
+            return self.source(held, Source(partial(tensor._memory.tape.data_of, tensor._index)), memory)
+        return self.source(_with_few_elements(held, tensor), Source(lambda: tensor), memory)
+
+    def record(self, answer: Answer, tensors: Sequence[DryTensor], site: Site) -> list[DryTensor]:
+        """Write one step down, and make its outputs."""
+        tape = self.tape
+        index = len(tape.types)
+        if answer.written:
+            owners = tape.writes[len(tape.steps)] = [tensors[i]._memory.owner for i in answer.written]
+            for owner in owners:
+                tape.forget(owner)
+        tape.steps.append((answer.call, [each._index for each in tensors], index, site))
+        made = []
+        for held, form, source, is_source in answer.outputs:
+            memory = Storage(tape, index) if source is None else tensors[source]._memory
+            if source is not None and is_source:
+                tensor = tensors[source]
+                if tensor._form is not form and _moved(tape.types[tensor._index], held, self.run):
+                    memory = memory if tape.types[tensor._index].count != 0 else Storage(tape, index)
+                    tensor.become(dry_tensor(form, index, memory))
+                tensor._index = index
+            else:
+                tensor = dry_tensor(form, index, memory)
+            tape.add(held, memory.owner)
+            made.append(tensor)
+            index += 1
+        return made
+
+    def close(self) -> None:
+        self.tape.is_open = False
+        self._twins.clear()
+        self._storages.clear()
+
+
+def wraps_others(kind: type[torch.Tensor]) -> bool:
+    """Whether it is a subclass that answers operators itself, by running others."""
+    return kind is not DryTensor and kind.__torch_dispatch__ is not _DISPATCH_DISABLED
+
+
+def type_of(tensor: torch.Tensor) -> Tensor:
+    """Of a tensor from outside the run. Weights on the meta device stand for weights on the CPU."""
+    if type(tensor) is DryTensor:
+        held = tensor._memory.tape.types[tensor._index]
+        if held.is_symbolic:
+            raise UsageError(f"{tensor} has the symbolic sizes of another dry run")
+        return held
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_OF:
+        raise UsageError(f"a dry run takes dense tensors only, and this is {tensor.layout}, {tensor.dtype}")
+    device = None if tensor.is_cpu or tensor.is_meta else device_name(tensor.device)
+    held = Tensor(DTYPE_OF[tensor.dtype], tensor.shape, device=device)
+    return held if tensor.is_contiguous() else laid(held, tensor.stride())
+
+
+def _with_few_elements(held: Tensor, tensor: torch.Tensor) -> Tensor:
+    is_whole = held.dtype == "bool" or held.dtype in INTEGER_RANGES
+    if tensor.numel() > (MAX_CARRIED if is_whole else 1) or tensor.is_complex():
+        return held
+    with torch._C._DisableTorchDispatch():
+        elements: list[Any] = [each + 0 for each in tensor.reshape(-1).tolist()]
+    if not all(map(is_ordinary, elements)):
+        return held
+    return Tensor(held.dtype, held.shape, elements, strides=held.strides, device=held.device)
+
+
+def _moved(before: Tensor, after: Tensor, run: Run) -> bool:
+    """Whether an operator such as `t_` or `resize_` has changed the layout."""
+    return without_elements(before).map(run.facts.simplify) is not without_elements(after).map(
+        run.facts.simplify
+    )

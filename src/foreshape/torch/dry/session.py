@@ -1,0 +1,138 @@
+"""One dry run, from entering its modes to the inference that it leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+
+from foreshape.dims import Run
+from foreshape.engine.faults import Fault
+from foreshape.engine.inference import Inference
+from foreshape.engine.settling import Settler
+from foreshape.errors import ShapeError, UsageError
+from foreshape.torch.dry.dispatch import Dispatcher
+from foreshape.torch.dry.errors import DryRunError
+from foreshape.torch.dry.functions import Functions
+from foreshape.torch.dry.guards import GUARDS
+from foreshape.torch.dry.modules import Modules
+from foreshape.torch.dry.naming import Naming
+from foreshape.torch.dry.nodes import DryNode
+from foreshape.torch.dry.patches import Active, patched
+from foreshape.torch.dry.reading import Reader
+from foreshape.torch.dry.recording import Recorder
+from foreshape.torch.dry.symbols import require_supported_torch
+from foreshape.torch.dry.tape import Tape
+from foreshape.torch.dry.tensors import DryTensor
+
+if TYPE_CHECKING:
+    from foreshape.api.result import Result
+
+
+class DryRun:
+    """Use it once, as a context manager."""
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        require_supported_torch()
+        self.recorder = Recorder(Tape(self._data_of), Run())
+        self.reader = Reader(self.recorder, values or {})
+        self.modules = Modules(self.recorder)
+        self._exits: ExitStack | None = None
+
+    def __enter__(self) -> DryRun:
+        if self._exits is not None:
+            raise UsageError("a dry run can be entered once; call dry_run() again")
+        recorder = self.recorder
+        dispatcher = Dispatcher(recorder, self.reader, self._refuse)
+        with ExitStack() as exits:
+            exits.enter_context(_apart_from_other_dry_runs())
+            exits.callback(torch.set_rng_state, torch.get_rng_state())
+            exits.callback(torch.clear_autocast_cache)
+            exits.callback(self.modules.restore)
+            exits.enter_context(recorder.run)
+            exits.callback(GUARDS.reset, GUARDS.set(self.reader.guards))
+            exits.callback(recorder.close)
+            exits.callback(self.modules.meet)
+            exits.enter_context(patched(Active(recorder, self.modules)))
+            exits.enter_context(dispatcher)
+            exits.enter_context(Functions(recorder, self.reader, dispatcher))
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._exits is not None
+        self._exits.close()
+
+    @property
+    def result(self) -> Result:
+        """Every tensor that the run has made, with its graph, as `fs.infer` gives them."""
+        return self._result() if self.recorder.tape.is_open else self._final_result
+
+    @cached_property
+    def _final_result(self) -> Result:
+        return self._result()
+
+    def _result(self) -> Result:
+        inference = self.inference()
+
+        def at(dims: Mapping[str, Any]) -> Inference:
+            if dims:
+                raise UsageError("a `with dry_run()` block has no named sizes; give `fs.infer` a function")
+            return inference
+
+        # By name, since Result lies above this layer.
+        result: Result = import_module("foreshape.api.result").Result(at, {}, strict=False)
+        return result
+
+    def inference(self, outputs: Sequence[tuple[str, int]] = ()) -> Inference:
+        run = self.recorder.run
+        naming = Naming(self.recorder.tape, self.modules, self.reader.input_names, outputs)
+        with run:
+            run.node = None
+            types = Settler(run).settle_all(naming.types()) | naming.graph.inputs
+        return Inference(naming.graph, types, run, guards=self.reader.guards.found)
+
+    def _refuse(self, node: DryNode, tensors: Sequence[DryTensor], reason: Exception) -> Exception:
+        tape = self.recorder.tape
+        naming = Naming(tape, self.modules, self.reader.input_names)
+        node.inputs = [naming.name(each._index) for each in tensors]
+        error = reason if isinstance(reason, ShapeError) else ShapeError(str(reason))
+        fault = Fault(
+            node, error.with_traceback(None), naming.graph, [tape.types[each._index] for each in tensors]
+        )
+        refusal = DryRunError(str(fault))
+        refusal.fault = fault if isinstance(reason, ShapeError) else None
+        return refusal
+
+    def _data_of(self, index: int) -> torch.Tensor | None:
+        with self.recorder.run:
+            data = self.reader.data_of(index)
+        return None if data is None or data.inputs else data.tensor
+
+
+def dry_run(*, values: Mapping[str, Any] | None = None) -> DryRun:
+    """Inside `with dry_run() as run:`, PyTorch code takes no memory and runs no kernel.
+
+    Afterwards `run.result` holds every tensor's type. `values` answers reads of data that cannot be known,
+    by line: `{"train.py:42": 0.0}`.
+    """
+    return DryRun(values)
+
+
+@contextmanager
+def _apart_from_other_dry_runs() -> Iterator[None]:
+    if not any(isinstance(mode, Dispatcher) for mode in _get_current_dispatch_mode_stack()):
+        yield
+        return
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)

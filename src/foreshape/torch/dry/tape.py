@@ -1,0 +1,91 @@
+"""What a dry run writes down. Tensors go by number here, and get their names when a graph is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from foreshape.types import Tensor
+
+if TYPE_CHECKING:
+    import torch
+
+    from foreshape.torch.calls import AtenCall
+    from foreshape.torch.dry.nodes import DryNode
+
+
+class Layer:
+    """One call of a module."""
+
+    __slots__ = ("module", "outputs", "parent", "path")
+
+    def __init__(self, module: torch.nn.Module, parent: Layer | None) -> None:
+        self.module, self.parent = module, parent
+        self.outputs: Sequence[int] = ()
+        self.path = ""  # set with the names
+
+
+class Site(NamedTuple):
+    layer: Layer | None
+    line: tuple[str, int]
+    is_backward: bool = False
+    is_read: bool = False  # Python takes the value of its input
+
+
+Step = tuple["AtenCall", Sequence[int], int, Site]
+"""A call, its inputs, the first of its outputs, and where it was made."""
+
+
+class Source(NamedTuple):
+    """A tensor that no step makes."""
+
+    load: Callable[[], Any] | None  # its data, or the one number that fills it; None for weights too
+    is_input: bool = False  # so its data is only an example
+
+
+class Tape:
+    def __init__(self, data_of: Callable[[int], Any]) -> None:
+        self.data_of = data_of  # a real tensor, or None where the data is not known
+        self.types: list[Tensor] = []
+        self.owners: list[int] = []  # for each tensor, the one that first held its storage
+        self.steps: list[Step] = []
+        self.writes: dict[int, Sequence[int]] = {}  # by step: the owners of the storages that it overwrites
+        self.releases: dict[int, int] = {}  # by owner: how many steps had run
+        self.marks: dict[int, DryNode] = {}  # by step: the nodes that requirements and unknowns refer to
+        self.sources: dict[int, Source] = {}
+        self.roles: dict[int, str] = {}  # by owner: "gradients" or "optimiser state"
+        self.constant_names: dict[int, str] = {}
+        self.secrets: set[int] = set()  # the owners of the storages of parameters, whose data is never known
+        self.layers: list[Layer] = []
+        self.layer: Layer | None = None  # the one that is running
+        self.is_open = True
+        self._valued: dict[int, list[int]] = {}  # by owner: the tensors of which some elements are known
+
+    def add(self, held: Tensor, owner: int) -> None:
+        if held.value is not None or held.span is not None:
+            self._valued.setdefault(owner, []).append(len(self.types))
+        self.types.append(held)
+        self.owners.append(owner)
+
+    def forget(self, owner: int) -> None:
+        """Drop what is known of the elements in a storage, through every view of it."""
+        for index in self._valued.pop(owner, ()):
+            self.types[index] = without_elements(self.types[index])
+
+
+def without_elements(held: Tensor) -> Tensor:
+    return Tensor(held.dtype, held.shape, strides=held.strides, device=held.device)
+
+
+class Storage:
+    """Every dry tensor that shares memory holds one of these, so it dies when real memory would be freed."""
+
+    __slots__ = ("owner", "tape")
+
+    def __init__(self, tape: Tape, owner: int) -> None:
+        self.tape, self.owner = tape, owner
+
+    def __del__(self) -> None:
+        tape = self.tape
+        if tape.is_open:
+            tape.releases[self.owner] = len(tape.steps)
