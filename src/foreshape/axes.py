@@ -13,12 +13,17 @@ Term: TypeAlias = tuple[Axis, ...]
 
 
 class AxisMap(NamedTuple):
-    """`mk,kn->mn` is AxisMap((("m", "k"), ("k", "n")), (("m", "n"),))."""
+    """`mk,kn->mn` is AxisMap((("m", "k"), ("k", "n")), (("m", "n"),)).
+
+    There is a term for each tensor that is present, in order. For sharding, inputs past the last term are whole.
+    """
 
     inputs: tuple[Term, ...]
     outputs: tuple[Term, ...]
     stretching: frozenset[Label] = frozenset()  # labels on which an input may have size 1, and broadcast
     whole: frozenset[Label] = frozenset()  # labels that cannot be split across devices
+    factors: tuple[tuple[Label, Dim], ...] = ()  # the sizes of factors that no axis gives
+    unread: frozenset[int] = frozenset()  # inputs of which only the dtype and shape matter
 
     @property
     def reduced(self) -> frozenset[Label]:
@@ -40,6 +45,8 @@ class AxisMap(NamedTuple):
                     else:
                         kind = "contracted sizes" if axis in self.reduced else "sizes"
                         sizes[axis] = unify(known, size, f"{kind} differ")
+        if factored:
+            sizes.update(self.factors)
         for factors, size in factored:
             _solve(factors, size, sizes)
         return sizes
@@ -56,6 +63,14 @@ class AxisMap(NamedTuple):
             )
             for term in self.outputs
         ]
+
+
+def exact_quotient(size: Dim, divisor: Dim) -> Dim | None:
+    """None unless the divisor is a factor by its very form."""
+    if divisor == 0:
+        return None
+    quotient = 1 if size == divisor else size // divisor
+    return quotient if quotient * divisor == size else None
 
 
 def _labels(terms: tuple[Term, ...]) -> frozenset[Label]:

@@ -1,0 +1,1 @@
+"""Spread an inferred graph over a mesh of devices."""

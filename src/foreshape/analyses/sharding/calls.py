@@ -1,0 +1,60 @@
+"""One sharded call, behind the global cache: it is keyed by the mesh and the placements too."""
+
+from typing import Final, NamedTuple
+
+from foreshape.analyses.sharding.annotations import checked
+from foreshape.analyses.sharding.collectives import Collective, collectives_on
+from foreshape.analyses.sharding.layouts import Layout, Mesh
+from foreshape.analyses.sharding.pieces import Sharded
+from foreshape.analyses.sharding.routes import best_route
+from foreshape.analyses.sharding.sites import Choice, Held, Setting, Site
+from foreshape.dims import Comparison
+from foreshape.engine.caching import Cache
+from foreshape.graph import Call
+from foreshape.registry import Operator
+from foreshape.types import Type
+
+
+class ShardedCall(NamedTuple):
+    inputs: tuple[Sharded | None, ...]  # as the operator takes them
+    outputs: tuple[Sharded, ...]  # as it leaves them, perhaps partial
+    collectives: tuple[Collective, ...]  # that bring the inputs into place
+    requirements: tuple[Comparison, ...]  # on sizes that must divide evenly
+
+
+def _shard_call(
+    operator: Operator | None,
+    call: Call,
+    inputs: tuple[Type | None, ...],
+    outputs: tuple[Type, ...],
+    mesh: Mesh,
+    given: tuple[Layout, ...],
+) -> ShardedCall:
+    setting = Setting(mesh, {})
+    layouts = [checked(layout, each, f"input {i}", setting) for i, (layout, each) in enumerate(zip(given, inputs))]
+    site = Site(operator, call, inputs, outputs, setting)
+    choice = _cheapest(site, [(layouts[position],) for position in site.reads])
+    collectives = []
+    for position, (each, old, new) in enumerate(zip(inputs, layouts, choice.inputs)):
+        if each and new and old != new and (route := best_route((old,), new, mesh.shape)):
+            collectives += collectives_on(route, f"input {position}", each, mesh)
+    return ShardedCall(
+        tuple([each and Sharded(each, new or old, mesh) for each, old, new in zip(inputs, layouts, choice.inputs)]),
+        tuple([Sharded(each, layout, mesh) for each, layout in zip(outputs, choice.outputs)]),
+        tuple(collectives),
+        choice.conditions,
+    )
+
+
+def _cheapest(site: Site, held: list[Held]) -> Choice:
+    best, least = site.replicated, None
+    for choice in site.choices(held):
+        price = site.price(choice, held)
+        if price is not None and (least is None or price < least):
+            best, least = choice, price
+            if not price:
+                break
+    return best
+
+
+shard_call: Final = Cache("global", _shard_call).lookup

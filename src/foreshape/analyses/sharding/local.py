@@ -1,0 +1,47 @@
+"""Run an operator's rule on one rank's pieces."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from foreshape.analyses.sharding.layouts import Layout, Mesh
+from foreshape.analyses.sharding.parts import Parts
+from foreshape.analyses.sharding.pieces import Sharded, number_at
+from foreshape.dims import Dim, Run
+from foreshape.errors import ShapeError, Undecided
+from foreshape.types import Tensor, Type
+
+
+def replaced(
+    args: Sequence[Any], kwargs: Mapping[str, Any], changes: Mapping[int | str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of a call, with what its local rule returned put in."""
+    named = {key: value for key, value in changes.items() if isinstance(key, str)}
+    return [changes.get(position, each) for position, each in enumerate(args)], {**kwargs, **named}
+
+
+def runs_on_pieces(parts: Parts, inputs: Sequence[Layout | None], outputs: Sequence[Layout], mesh: Mesh) -> bool:
+    """Whether the rule, given pieces, gives the pieces. It does not if an argument holds a size of the whole."""
+
+    def sampled(size: Dim) -> int:
+        return max(number_at(size, {}, 64 * mesh.size), 0)
+
+    def piece(each: Type, layout: Layout | None) -> Type:
+        return Sharded(each.map(sampled), layout or mesh.whole, mesh).piece()
+
+    given = [each and piece(each, layout) for each, layout in zip(parts.inputs, inputs)]
+    expected = [piece(each, layout) for each, layout in zip(parts.results, outputs)]
+    shapes = [tuple(each.sizes()) for each in expected]
+    with Run():
+        on_pieces = Parts(parts.operator, parts.call, given, expected)
+        args, kwargs = replaced(on_pieces.args, on_pieces.kwargs, on_pieces.local(shapes))
+        accepted = parts.operator.keywords
+        try:
+            made = parts.operator.rule(*args, **{k: v for k, v in kwargs.items() if accepted is None or k in accepted})
+        except (ShapeError, Undecided):
+            return False
+    results = [made] if isinstance(made, Tensor) else made
+    return all(
+        not isinstance(size, int) or size == wanted  # a size that depends on data is not compared
+        for each, shape in zip(results, shapes)
+        for size, wanted in zip(each.sizes(), shape)
+    )

@@ -1,0 +1,160 @@
+"""One call on a mesh: its signatures, joined over the mesh axes, and what each would cost."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import Final, NamedTuple, TypeAlias
+
+from foreshape.analyses.sharding.layouts import WHOLE, Layout, Mesh, Placement, Split
+from foreshape.analyses.sharding.local import runs_on_pieces
+from foreshape.analyses.sharding.parts import Parts, is_built_in
+from foreshape.analyses.sharding.pieces import block_conditions, divides_evenly, factors_of, number_at
+from foreshape.analyses.sharding.routes import Route, best_route
+from foreshape.analyses.sharding.signatures import Signature, Signatures
+from foreshape.dims import Comparison, Truth, decide, substitute_in
+from foreshape.graph import Call
+from foreshape.registry import Operator
+from foreshape.types import BITS, Tensor, Type
+
+UNSTATED: Final = 2  # what a size counts as where none is stated: small, so that weights stay where they are
+_BYTE, _COLLECTIVE = 1 << 48, 1 << 24  # a cost orders by bytes, then collectives, then conditions
+
+Held: TypeAlias = tuple[Layout, ...]  # the copies of a tensor that are at hand
+
+
+class Setting(NamedTuple):
+    mesh: Mesh
+    at: dict[str, int]  # the sizes by which to choose
+
+    def weight(self, each: Type | None) -> int:
+        """The bits of a tensor, as far as they matter for choosing."""
+        if not isinstance(each, Tensor) or each.shape is None:
+            return 1
+        sizes = [max(number_at(size, self.at, UNSTATED), size != 0) for size in each.shape]
+        return prod(sizes) * BITS.get(each.dtype, 32)
+
+    def open_conditions(self, truths: Iterable[Truth]) -> tuple[Comparison, ...] | None:
+        """Those that are undecided; None if one fails, or would at the stated sizes."""
+        undecided = {}
+        for truth in truths:
+            answer = decide(truth)
+            if answer is False or (answer is None and substitute_in(truth, self.at) is False):
+                return None
+            if answer is None and isinstance(truth, Comparison):
+                undecided[truth] = None
+        return tuple(undecided)
+
+
+def cost_of(route: Route, weight: int) -> int:
+    return route.sent * weight * _BYTE + route.collectives * _COLLECTIVE
+
+
+class Choice(NamedTuple):
+    """A signature on each mesh axis, as layouts of the node's inputs and outputs."""
+
+    inputs: tuple[Layout | None, ...]  # None where the elements are not read
+    outputs: tuple[Layout, ...]
+    once: tuple[tuple[int, int], ...] = ()  # (input, mesh axis): other ranks than the first use zeros
+    conditions: tuple[Comparison, ...] = ()
+
+
+class Site:
+    """Nodes that make the same call on the same types share one."""
+
+    def __init__(
+        self,
+        operator: Operator | None,
+        call: Call,
+        inputs: Sequence[Type | None],
+        outputs: Sequence[Type],
+        setting: Setting,
+    ) -> None:
+        self.inputs, self.outputs, self._setting = inputs, outputs, setting
+        self.parts = operator and Parts(operator, call, inputs, outputs)
+        self._positions = self.parts.tensor_positions() if self.parts else range(len(inputs))
+        self._signatures: Signatures | None = None
+        self._choices: dict[tuple[Signature, ...], Choice | None] = {}
+        tensors = [inputs[position] for position in self._positions]
+        shaped = [each for each in (*tensors, *outputs) if type(each) is Tensor and each.shape is not None]
+        axes = self.parts.axes() if self.parts and len(shaped) == len(tensors) + len(outputs) else None
+        unread = axes.unread if axes else ()
+        self.reads = [p for i, p in enumerate(self._positions) if i not in unread and inputs[p] is not None]
+        if self.parts and axes:
+            self._signatures = Signatures(self.parts, axes, shaped[: len(tensors)], shaped[len(tensors) :])
+        whole = setting.mesh.whole
+        read = tuple([whole if position in self.reads else None for position in range(len(inputs))])
+        self.replicated = Choice(read, (whole,) * len(outputs))
+
+    @property
+    def has_axes(self) -> bool:
+        return self._signatures is not None
+
+    def choices(self, held: Sequence[Held], wanted: Iterable[Layout] = ()) -> Iterator[Choice]:
+        """Given the copies of each input that is read. Those that take inputs as they lie come first.
+
+        On a mesh axis where all is whole nothing is split, since what is whole can be sliced later for free.
+        """
+        signatures = self._signatures
+        if signatures is None:
+            yield self.replicated
+            return
+        indices = [self._positions.index(position) for position in self.reads]
+        per_axis = []
+        for mesh_axis in range(len(self._setting.mesh.shape)):
+            lying = [(i, p) for i, copies in zip(indices, held) for each in copies if (p := each[mesh_axis]) != WHOLE]
+            found = [each for index, placement in lying for each in signatures.following(index, placement)]
+            is_asked = any(each[mesh_axis] != WHOLE for each in wanted)
+            per_axis.append(dict.fromkeys(found + signatures.plain()) if lying or is_asked else [signatures.replicated])
+        yield from filter(None, map(self._joined, product(*per_axis)))
+
+    def slicings(self, outputs: Sequence[Layout], like: Choice) -> Iterator[Choice]:
+        """The choices with these outputs, which are slices of those of `like`."""
+        if self._signatures is None:
+            return
+        held = [(layout,) for layout in like.inputs if layout is not None]
+        yield from (each for each in self.choices(held, outputs) if list(each.outputs) == outputs)
+
+    def price(self, choice: Choice, held: Sequence[Held]) -> int | None:
+        """Of bringing the inputs into place; None if they cannot be."""
+        total, shape = len(choice.conditions), self._setting.mesh.shape
+        for position, copies in zip(self.reads, held):
+            route = best_route(copies, choice.inputs[position], shape)
+            if route is None:
+                return None
+            total += route.collectives and cost_of(route, self._setting.weight(self.inputs[position]))
+        return total
+
+    def _joined(self, chosen: tuple[Signature, ...]) -> Choice | None:
+        if chosen not in self._choices:
+            self._choices[chosen] = self._join(chosen)
+        return self._choices[chosen]
+
+    def _join(self, chosen: tuple[Signature, ...]) -> Choice | None:
+        assert self._signatures is not None and self.parts is not None
+        inputs = list(self.replicated.inputs)
+        for position, layout in zip(self._positions, zip(*[each.inputs for each in chosen])):
+            inputs[position] = inputs[position] and layout
+        outputs = tuple(zip(*[each.outputs for each in chosen]))
+        once = tuple([(self._positions[i], axis) for axis, each in enumerate(chosen) for i in each.once])
+        conditions: tuple[Comparison, ...] | None = ()
+        if any(each.blocks != 1 or each.label in self._signatures.merged for each in chosen):
+            conditions = self._setting.open_conditions(self._evenness(chosen, [*inputs, *outputs]))
+        if conditions is None:
+            return None
+        choice = Choice(tuple(inputs), outputs, once, conditions)
+        is_trusted = is_built_in(self.parts.operator) or all(each.label is None for each in chosen)
+        return choice if is_trusted or runs_on_pieces(self.parts, inputs, outputs, self._setting.mesh) else None
+
+    def _evenness(self, chosen: tuple[Signature, ...], layouts: list[Layout | None]) -> Iterator[Truth]:
+        assert self._signatures is not None
+        mesh = self._setting.mesh
+        for signature in chosen:
+            if signature.blocks != 1 or signature.label in self._signatures.merged:
+                on_label: list[Placement] = [
+                    Split(0, each.blocks) if each.label == signature.label else WHOLE for each in chosen
+                ]
+                size = self._signatures.sizes[signature.label]
+                yield from divides_evenly(factors_of(size, 0, tuple(on_label)), mesh)
+        for each, layout in zip([*self.inputs, *self.outputs], layouts):
+            if layout and isinstance(each, Tensor):
+                yield from block_conditions(each.dims, layout, mesh)

@@ -1,0 +1,1 @@
+"""How ONNX's operators shard, and ONNX's multi-device annotations."""

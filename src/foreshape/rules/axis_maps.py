@@ -1,0 +1,161 @@
+"""The axis maps of families whose rules need none: they are for sharding. `results` are the outputs' types."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from foreshape.axes import Axis, AxisMap, Label, Term, exact_quotient
+from foreshape.dims import Dim
+from foreshape.rules.contraction import matmul_axes
+from foreshape.rules.reduction import reduce_axes
+from foreshape.rules.regrouping import regrouped
+from foreshape.types import Tensor
+
+Results = Sequence[Tensor]
+
+
+def aligned(inputs: Iterable[object], results: Results, whole: Iterable[int] = ()) -> AxisMap:
+    """Axes line up from the right, and broadcast. It works across those in `whole`, counted in the result."""
+    tensors = [each for each in inputs if isinstance(each, Tensor)]
+    labels = tuple(range(-max(each.rank for each in (*tensors, *results)), 0))
+    rank = results[0].rank
+
+    def terms(side: Results) -> tuple[Term, ...]:
+        return tuple([labels[len(labels) - each.rank :] for each in side])
+
+    fixed = frozenset([axis % rank - rank for axis in whole] if rank else ())
+    return AxisMap(terms(tensors), terms(results), frozenset(labels), fixed)
+
+
+def elementwise(*args: Any, results: Results) -> AxisMap:
+    return aligned(args, results)
+
+
+def of_first(x: Tensor, *_: Any, results: Results) -> AxisMap:
+    """Element by element in the first input, with the others whole."""
+    return aligned([x], results)
+
+
+def of_first_like_second(x: Tensor, *_: Any, results: Results) -> AxisMap:
+    return aligned([x], results)._replace(unread=frozenset([1]))
+
+
+def of_shape_alone(*_: Any, results: Results) -> AxisMap:
+    """Every rank makes the whole result, from the first input's shape."""
+    return AxisMap((), tuple([own_axes(each) for each in results]), unread=frozenset([0]))
+
+
+def own_axes(x: Tensor) -> Term:
+    return tuple(range(x.rank))
+
+
+def resized_axes(x: Tensor, result: Tensor) -> list[int]:
+    return [axis for axis, (old, new) in enumerate(zip(x.dims, result.dims)) if old != new]
+
+
+def leading(x: Tensor, results: Results, count: int) -> AxisMap:
+    """Only the first axes of the first input can be split, and every result starts with them."""
+    terms = [tuple(range(each.rank)) for each in (x, *results)]
+    return AxisMap((terms[0],), tuple(terms[1:]), whole=frozenset(range(count, max(map(len, terms)))))
+
+
+def per_channel(x: Tensor, *parameters: Any, results: Results) -> AxisMap | None:
+    """Element by element, with parameters that have one item for each channel."""
+    if x.rank < 2 or len(results) > 1:
+        return None
+    return AxisMap((own_axes(x), *[(1,) for each in parameters if isinstance(each, Tensor)]), (own_axes(x),))
+
+
+def reduced(x: Tensor, axes: Iterable[int], results: Results, *, is_sum: bool = False) -> AxisMap:
+    """Only of a sum do the pieces' results add up to the whole's."""
+    across = frozenset([axis % x.rank for axis in axes] if x.rank else ())
+    found = reduce_axes(x.rank, across, results[0].rank == x.rank)
+    return AxisMap(found.inputs, found.outputs * len(results), whole=frozenset() if is_sum else across)
+
+
+def stacked(inputs: Results, axis: int, result: Tensor) -> AxisMap:
+    kept = tuple([each for each in own_axes(result) if each != axis % result.rank])
+    return AxisMap((kept,) * len(inputs), (own_axes(result),))
+
+
+def parted(x: Tensor, axis: int, results: Results) -> AxisMap:
+    """Equal parts are blocks of the axis, each of which can be split."""
+    axis %= x.rank
+    if len(results) == 1 or len({each.dims[axis] for each in results}) > 1:
+        return aligned([x], results, [axis])
+    term = own_axes(x)
+    source = (*term[:axis], ("parts", axis), *term[axis + 1 :])
+    return AxisMap((source,), (term,) * len(results), whole=frozenset(["parts"]))
+
+
+def taken(x: Tensor, axis: int, indices: Tensor) -> AxisMap:
+    """The axes of the indices stand in for one of the data's."""
+    axis, term = axis % x.rank, own_axes(x)
+    picks = tuple([f"index {each}" for each in range(indices.rank)])
+    return AxisMap((term, picks), ((*term[:axis], *picks, *term[axis + 1 :]),), whole=frozenset([axis]))
+
+
+def taken_along(x: Tensor, axis: int, indices: Tensor, results: Results) -> AxisMap:
+    """Indices that are shorter than the data do not broadcast."""
+    return aligned([x, indices], results, [axis])._replace(stretching=frozenset())
+
+
+def matrix_product(left: Tensor, right: Tensor, *_: Any, transposed: Sequence[int] = (0, 0)) -> AxisMap:
+    found = matmul_axes(left.rank, right.rank)
+    inputs = [
+        (*term[:-2], term[-1], term[-2]) if is_flipped and len(term) > 1 else term
+        for term, is_flipped in zip(found.inputs, transposed)
+    ]
+    return found._replace(inputs=tuple(inputs)) if any(transposed) else found
+
+
+def with_addend(product: AxisMap, addend: Tensor | None, position: int = 2) -> AxisMap:
+    """One more input, which broadcasts to the result."""
+    if addend is None:
+        return product
+    (result,), inputs = product.outputs, product.inputs
+    term = result[len(result) - addend.rank :]
+    return product._replace(
+        inputs=(*inputs[:position], term, *inputs[position:]), stretching=product.stretching.union(term)
+    )
+
+
+def convolved(x: Tensor, bias: Tensor | None, groups: int, *, is_transposed: bool = False) -> AxisMap:
+    """With groups, only the batch can be split."""
+    space = tuple(range(x.rank - 2))
+    weight = ("in", "out", *space) if is_transposed else ("out", "in", *space)
+    inputs = (("batch", "in", *space), weight, *[("out",)] * (bias is not None))
+    whole: frozenset[Label] = frozenset(space if groups == 1 else (*space, "in", "out"))
+    return AxisMap(inputs, (("batch", "out", *space),), whole=whole)
+
+
+def head_axes(heads: Dim, shared_heads: Dim) -> tuple[Axis, Axis, tuple[tuple[Label, Dim], ...]] | None:
+    """The axis of a query's heads, that of the keys' which they share, and the sizes of their factors."""
+    sharing = exact_quotient(heads, shared_heads)
+    if sharing is None:
+        return None
+    if sharing == 1 or shared_heads == 1:
+        return "heads", "heads" if sharing == 1 else (), ()
+    return ("heads", "sharing"), "heads", (("heads", shared_heads), ("sharing", sharing))
+
+
+def attended(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, results: Results) -> AxisMap | None:
+    """Of [..., heads, length, size]. Any further result starts as the first does."""
+    if not 3 <= query.rank == key.rank == value.rank or key.dims[-3] != value.dims[-3]:
+        return None
+    if (found := head_axes(query.dims[-3], key.dims[-3])) is None:
+        return None
+    own, shared, factors = found
+    batch = tuple(range(query.rank - 3))
+    term, keys = (*batch, own, "rows", "columns"), (*batch, shared, "rows", "columns")
+    inputs = (term, keys, keys, *([stretched(term, mask)] if mask else ()))
+    outputs = tuple([term[: each.rank] for each in results])
+    return AxisMap(inputs, outputs, frozenset(batch), frozenset(["rows", "columns", "sharing"]), factors)
+
+
+def stretched(term: Term, x: Tensor) -> Term:
+    """The term of a tensor that broadcasts to one of this term."""
+    return tuple([() if size == 1 else axis for axis, size in zip(term[len(term) - x.rank :], x.dims)])
+
+
+def reshaped(x: Tensor, *_: Any, results: Results) -> AxisMap | None:
+    return None if 0 in x.dims else regrouped(x.dims, results[0].dims)
