@@ -14,6 +14,7 @@ from foreshape.errors import UsageError
 if TYPE_CHECKING:
     from foreshape.analyses.cost import Cost
     from foreshape.analyses.cost.fitting import Fit
+    from foreshape.analyses.placement import Placement
     from foreshape.analyses.schedule import Schedule
 
 
@@ -42,6 +43,15 @@ class Costing:
         from foreshape.analyses.cost import Cost
 
         return Cost(self.schedule)
+
+    def place(self, target: str = "cuda", pins: Mapping[str, str] | None = None) -> Placement:
+        """Where each tensor lies and each operator runs, with every copy and every forced sync.
+
+        `pins` puts inputs, weights, outputs or types of operator elsewhere: {"mask": "cpu", "TopK": "cpu"}.
+        """
+        from foreshape.analyses.placement import place
+
+        return place(self.schedule, target, pins or {})
 
     def fit(self, memory: str | int, size: str | None = None) -> Fit:
         """The largest value of an input size at which the peak fits in so much memory, such as "24GiB".

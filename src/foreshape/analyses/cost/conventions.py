@@ -17,7 +17,9 @@ Outputs = Sequence[Any]
 
 
 def first_tensor(items: Sequence[Any]) -> Tensor:
-    found = next((each for each in items if isinstance(each, Tensor)), None)
+    """Lists are looked into."""
+    leaves = (leaf for each in items for leaf in (each if isinstance(each, list | tuple) else (each,)))
+    found = next((leaf for leaf in leaves if isinstance(leaf, Tensor)), None)
     if found is None:
         raise Undecided("there is no tensor")
     return found

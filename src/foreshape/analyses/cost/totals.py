@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from math import inf
+from itertools import accumulate
 from typing import NamedTuple
 
 from foreshape.analyses.cost.liveness import Liveness, Moment, Peak
 from foreshape.analyses.cost.work import Work, is_view, work_of
 from foreshape.analyses.schedule import UNCOUNTED, Repeat, Schedule, Step, elements_of, total
-from foreshape.analyses.schedule.amounts import counted_part, is_counted
+from foreshape.analyses.schedule.amounts import bounds_of, counted_part, is_counted
 from foreshape.dims import Dim, Unknown, symbols_of
 from foreshape.graph import Node
 from foreshape.types import Tensor
@@ -37,7 +37,7 @@ class Gap(NamedTuple):
 
 
 class Cost:
-    """Each figure is a number, or a formula in the input sizes. What cannot be counted shows as `uncounted`."""
+    """Each figure is a number, or a formula in the input sizes. What is not known shows as `uncounted`."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -111,10 +111,11 @@ class Cost:
         """Each module, in the order of the run, with the modules inside it. "" is the whole model."""
         within: dict[str, list[Tally]] = defaultdict(list)
         for path, tally in self._tallies(self.schedule.modules).items():
-            parts = path.split(".") if path else []
-            for depth in range(len(parts) + 1):
-                within[".".join(parts[:depth])].append(tally)
-        return {path: _summed(tallies) for path, tallies in within.items()}
+            for each in _enclosing(path):
+                within[each].append(tally)
+        ranks = {path: rank for rank, path in enumerate(within)}
+        order = sorted(within, key=lambda path: [ranks[each] for each in _enclosing(path)])
+        return {path: _summed(within[path]) for path in order}
 
     @cached_property
     def gaps(self) -> list[Gap]:
@@ -147,7 +148,7 @@ class Cost:
                     yield "sizes change from turn to turn of a loop"
                     return
         if not is_counted(work.flops):
-            is_stated = step.traits.flops is not None or getattr(step.call.operator, "axes", None)
+            is_stated = step.traits.flops is not None or step.traits.axes
             yield f"the cost of {name} is unknown" + (
                 " without its shapes" if is_stated and not is_ranked else ""
             )
@@ -163,8 +164,7 @@ class Cost:
 
     def bounds(self, figure: Dim) -> tuple[int, int | None]:
         """The least and the most that a figure can come to; None where nothing bounds it."""
-        low, high = self.schedule.run.facts.bounds(figure)
-        return int(max(low, 0)), None if high == inf else int(high)
+        return bounds_of(figure, self.schedule.run.facts)
 
     @cached_property
     def _work(self) -> Work:
@@ -220,7 +220,14 @@ def _settled(amount: Dim) -> Dim:
     return amount if is_counted(amount) else counted_part(amount) + UNCOUNTED
 
 
-def _summed(tallies: Iterable[Tally]) -> Tally:
+def _enclosing(path: str) -> list[str]:
+    """From the whole model down to the module itself."""
+    return ["", *accumulate(path.split(".") if path else (), "{}.{}".format)]
+
+
+def _summed(tallies: Sequence[Tally]) -> Tally:
+    if len(tallies) == 1:
+        return tallies[0]
     nodes, *figures = zip(*tallies)
     return Tally(sum(nodes), *[_settled(total(column)) for column in figures])
 

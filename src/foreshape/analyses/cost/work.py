@@ -45,7 +45,7 @@ def _flops(step: Step) -> Flops | None:
 
 
 def _from_axes(step: Step) -> Flops | None:
-    axes = step.evaluate("axes", getattr(step.call.operator, "axes", None))
+    axes = step.ask("axes")
     inputs, outputs = (
         [each for each in side if isinstance(each, Tensor)] for side in (step.inputs, step.outputs)
     )
@@ -88,7 +88,7 @@ def _labels(term: Term) -> set[Label]:
 
 
 def _moved_bytes(step: Step) -> Dim:
-    """Each input is read once and each output written once, as if a cache held all that an operator reuses."""
+    """Each input is read once and each output written once, as if a cache held all that is reused."""
     if step.traits.is_link or is_view(step):
         return 0
     unread, picked, written = step.positions("unread"), step.positions("picked"), step.positions("written")

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
+from math import inf
 from typing import Final
 
-from foreshape.dims import Dim, ceil_divide, product, symbol
+from foreshape.dims import Dim, Facts, ceil_divide, product, symbol
 from foreshape.dims.expr import CACHE_SIZE, UNKNOWN, Terms, from_terms
 from foreshape.types import Optional, Sequence, Tensor, Type
 from foreshape.types.dtypes import BITS
@@ -55,6 +56,12 @@ def total(amounts: Iterable[Dim]) -> Dim:
         for monomial, factor in amount.terms.items():
             terms[monomial] = terms.get(monomial, 0) + factor
     return from_terms(terms, number)
+
+
+def bounds_of(amount: Dim, facts: Facts) -> tuple[int, int | None]:
+    """The least and the most that it can come to; None where nothing bounds it."""
+    low, high = facts.bounds(amount)
+    return int(max(low, 0)), None if high == inf else int(high)
 
 
 def is_counted(amount: Dim) -> bool:

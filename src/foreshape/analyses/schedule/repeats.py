@@ -9,7 +9,18 @@ from math import factorial
 
 from foreshape.analyses.schedule.amounts import UNCOUNTED
 from foreshape.analyses.schedule.traits import Entry
-from foreshape.dims import Dim, Expr, is_exact, maximum, product, substitute, symbols_of
+from foreshape.dims import (
+    Dim,
+    Expr,
+    choose,
+    is_exact,
+    maximum,
+    product,
+    substitute,
+    symbols_of,
+    unequal,
+    unknown,
+)
 from foreshape.dims.expr import Atom, from_terms
 from foreshape.graph import Node
 
@@ -35,7 +46,7 @@ class Repeat:
         return amount
 
     def most(self, amount: Dim) -> Dim:
-        """The memory to set aside: that of the last turn if it grows, and none in a branch that sizes rule out."""
+        """The memory to set aside: the last turn's if it grows, and none in a branch that sizes rule out."""
         for level in self.levels():
             times, index = level.entry.times, level.entry.index
             if not level.entry.is_loop:
@@ -62,7 +73,19 @@ class Repeat:
             return self._over_turns(amount - varying if is_addition else 0) + UNCOUNTED
         degree = max(sum(each.expr is index for each in monomial) for monomial in amount.terms)
         values = [substitute(amount, {str(index): turn}) if degree else amount for turn in range(degree + 1)]
-        return sum(step * _choose(turns, k + 1) for k, step in enumerate(differences(values)))
+        return sum(step * _binomial(turns, k + 1) for k, step in enumerate(differences(values)))
+
+
+def branches(flag: Dim | None, then: Entry | None, otherwise: Entry | None) -> list[Entry]:
+    """A flag of None is data. A side that is None cannot run."""
+    if then is None or otherwise is None:
+        return [side for side in (then, otherwise) if side]
+    if flag is None:
+        taken = unknown("data decides which branch runs", "taken", low=0, high=1)
+    else:
+        taken = choose(unequal(flag, 0), 1, 0)
+    sides = then._replace(times=taken), otherwise._replace(times=1 - taken)
+    return [side for side in sides if side.times != 0]
 
 
 def differences(values: Sequence[Dim]) -> Iterator[Dim]:
@@ -72,7 +95,7 @@ def differences(values: Sequence[Dim]) -> Iterator[Dim]:
         values = [after - before for before, after in pairwise(values)]
 
 
-def _choose(count: Dim, chosen: int) -> Dim:
+def _binomial(count: Dim, chosen: int) -> Dim:
     return product(count - i for i in range(chosen)) // factorial(chosen)
 
 

@@ -27,6 +27,7 @@ class Traits(NamedTuple):
     """Each is a value, or a function of the rule's arguments. Inputs go by their place among those."""
 
     flops: Any = None  # Flops
+    axes: Any = None  # the axis map that gives them, if they are not stated
     aliases: Any = None  # {output: the input whose memory it uses}
     device: Any = None
     stream: Any = None
@@ -35,6 +36,9 @@ class Traits(NamedTuple):
     picked: Any = None  # the inputs of which it reads no more than it writes
     written: Any = None  # the inputs that it overwrites
     sync: Any = None  # why the host must wait for it; "" for no reason, and None if only its rule can tell
+    copied: Any = None  # the input that it moves, if that is on another device than its output
+    is_blocking: Any = True  # whether the host waits for that copy
+    has_rule: bool = True
     is_link: bool = False  # it only hands tensors into or out of a body
     places: Sequence[Sequence[int]] | None = None  # the inputs that each argument holds, if not one each
 
@@ -47,7 +51,12 @@ class Entry(NamedTuple):
     times: Dim = 1
     is_loop: bool = False
     index: Expr | None = None  # the symbol that counts a loop's turns
-    test: str = ""  # the tensor in the body that says whether a loop goes on
+    has_test: bool = False  # the body's first output says whether a loop goes on
+
+    @classmethod
+    def of(cls, graph: Graph, tensors: Sequence[str] = ()) -> Entry:
+        """`tensors` are for its inputs in order, and "" for one that uses no memory from outside."""
+        return cls(graph, {name: tensor for name, tensor in zip(graph.inputs, tensors) if tensor})
 
 
 class Dialect(NamedTuple):
@@ -59,8 +68,16 @@ class Dialect(NamedTuple):
 
 
 def stated_by(call: Call, defaults: Traits) -> Traits:
-    """The parts that the operator's record states win."""
-    stated = {part: getattr(call.operator, part, None) for part in RECORD_PARTS}
+    """The parts that the operator's record states win. Values that set a shape are read on the host."""
+    operator = call.operator
+    if operator and operator.needs and defaults.host_inputs is None and not defaults.sync and not call.bodies:
+        defaults = defaults._replace(host_inputs=lambda *inputs: operator.needed(len(inputs)))
+    stated = {part: getattr(operator, part, None) for part in RECORD_PARTS}
+    # The axis maps of built-in operators are for sharding, and do not say what is multiplied.
+    if operator and (
+        operator.origin or not getattr(operator.rule, "__module__", "").startswith("foreshape.")
+    ):
+        stated["axes"] = operator.axes
     return defaults._replace(**{part: value for part, value in stated.items() if value is not None})
 
 
@@ -85,7 +102,8 @@ class Step:
 
     def ask(self, part: str) -> Any:
         """None where it is not stated, or cannot be told from these types."""
-        return self.evaluate(part, getattr(self.traits, part))
+        stated = getattr(self.traits, part)
+        return self._evaluate(part, stated) if callable(stated) else stated
 
     def positions(self, part: str) -> Sequence[int]:
         found = self.ask(part) or ()
@@ -98,10 +116,8 @@ class Step:
             return self.traits.places[argument] if 0 <= argument < len(self.traits.places) else ()
         return [argument] if 0 <= argument < len(self.inputs) and self.inputs[argument] is not None else ()
 
-    def evaluate(self, part: str, stated: Any) -> Any:
+    def _evaluate(self, part: str, stated: Callable[..., Any]) -> Any:
         """A function is given the keywords that it names; `result` is the list of the outputs' types."""
-        if not callable(stated):
-            return stated
         args, kwargs = self.call.arrange(self.inputs)
         named, takes_any = _keywords(stated)
         offered = {"result": self.outputs, **self.call.attributes, **kwargs}

@@ -18,7 +18,7 @@ from foreshape.engine.calling import apply_rule
 from foreshape.engine.inference import Inference
 from foreshape.engine.walk import Findings
 from foreshape.errors import ShapeError, UsageError
-from foreshape.graph import Call, Graph, Node
+from foreshape.graph import Graph, Node
 from foreshape.types import Tensor, Type
 
 MAX_UNROLLED: Final = 1_000_000
@@ -68,7 +68,8 @@ class Schedule:
         self.nodes: list[Node] = []
         self.repeats: dict[Node, Repeat] = {}  # of the nodes that do not run just once
         self._links: dict[Node, Traits] = {}
-        self.tests: dict[Node, str] = {}  # for the node that ends a loop's body, what says whether it goes on
+        self.counters: set[str] = set()  # the inputs of bodies that a loop itself supplies
+        self.steered: list[Node] = []  # the branches and loops
         if _unrolled_size(graph) > len(graph.nodes) + MAX_UNROLLED:
             raise UsageError(f"subgraphs and functions unroll past the limit of {MAX_UNROLLED:,} nodes")
         with self.run:
@@ -120,33 +121,36 @@ class Schedule:
             self.repeats[node] = repeat
 
     def _add_caller(self, node: Node, scope: _Scope) -> None:
+        """Links, which are copies of the node, stand before and after each body."""
         bodies = self._walk_again(node, scope) if self.dialect.is_function(node.call) else scope.bodies
         self.run.node = caller = _placed(node, scope)
         entries = self.dialect.entries_of(node, scope.types, bodies)
         if not entries:
-            return self._add(caller, scope.repeat)
-        # The node itself comes first and makes nothing, so that its condition is read before any body runs.
-        own = self.dialect.traits_of(node.call)
-        is_loop = entries[0].is_loop
-        opening = self._link(caller, caller.inputs, caller.outputs if is_loop else (), scope.repeat)
-        self._links[opening] = _LINK._replace(host_inputs=own.host_inputs, places=own.places)
+            self._add(caller, scope.repeat)
+            return
+        own, is_loop = self.dialect.traits_of(node.call), entries[0].is_loop
+        opening = _LINK._replace(
+            host_inputs=own.host_inputs, unread=range(len(own.places or node.inputs)), places=own.places
+        )
+        self._link(caller, caller.inputs, caller.outputs if is_loop else (), scope.repeat, opening)
+        if not self.dialect.is_function(node.call):
+            self.steered.append(caller)
         steady = _symbols_in(map(scope.types.get, node.inputs))
         for entry in entries:
-            repeat = scope.repeat
-            if entry.times != 1 or is_loop:
-                repeat = Repeat(caller, entry, repeat, steady)
+            repeat = (
+                Repeat(caller, entry, scope.repeat, steady) if is_loop or entry.times != 1 else scope.repeat
+            )
             inner = self._enter(entry, scope, _Scope(bodies.get(entry.graph, {}), bodies, {}, caller, repeat))
             self._add_graph(entry.graph, inner)
             results = inner.named(entry.graph.outputs)
-            if len(entries) == 1 and not is_loop:
-                self._link(caller, results, caller.outputs, scope.repeat, is_view=True)
-                return None
-            closing = self._link(caller, [*results, *(caller.inputs if is_loop else ())], (), repeat)
-            if entry.test:
-                self.tests[closing] = inner.named([entry.test])[0]
+            if repeat is scope.repeat:
+                self._link(caller, results, caller.outputs, repeat, _viewing(len(results)))
+                return
+            held = [*results, *(caller.inputs if is_loop else ())]  # every turn may read a loop's inputs
+            closing = _LINK._replace(host_inputs=range(entry.has_test), unread=range(len(results), len(held)))
+            self._link(caller, held, (), repeat, closing)
         if not is_loop:
-            self._link(caller, (), caller.outputs, scope.repeat)
-        return None
+            self._link(caller, (), caller.outputs, scope.repeat, _LINK)
 
     def _link(
         self,
@@ -154,13 +158,12 @@ class Schedule:
         inputs: Sequence[str],
         outputs: Sequence[str],
         repeat: Repeat | None,
-        is_view: bool = False,
-    ) -> Node:
-        node = copy(caller)
-        node.inputs, node.outputs = inputs, outputs
-        self._links[node] = _LINK._replace(aliases={i: i for i in range(len(outputs)) if is_view})
-        self._add(node, repeat)
-        return node
+        traits: Traits,
+    ) -> None:
+        link = copy(caller)
+        link.inputs, link.outputs = inputs, outputs
+        self._links[link] = traits
+        self._add(link, repeat)
 
     def _enter(self, entry: Entry, outer: _Scope, inner: _Scope) -> _Scope:
         """Name the body's own tensors, and hand it its inputs."""
@@ -173,9 +176,12 @@ class Schedule:
             names[name], self.types[unique] = unique, inner.types.get(name)
         self.constants += [names[name] for name in graph.constants]
         given = sorted(graph.inputs, key=lambda name: name not in entry.arguments)
+        self.counters.update(names[name] for name in given if name not in entry.arguments)
         if given:
             sources = outer.named(entry.arguments[name] for name in given if name in entry.arguments)
-            self._link(inner.caller, sources, [names[name] for name in given], inner.repeat, is_view=True)
+            self._link(
+                inner.caller, sources, [names[name] for name in given], inner.repeat, _viewing(len(sources))
+            )
         return inner._replace(names=names)
 
     def _walk_again(self, node: Node, scope: _Scope) -> _Bodies:
@@ -187,6 +193,10 @@ class Schedule:
             except ShapeError:
                 return {}
         return findings.bodies
+
+
+def _viewing(count: int) -> Traits:
+    return _LINK._replace(aliases={i: i for i in range(count)}, unread=range(count))
 
 
 def _placed(node: Node, scope: _Scope) -> Node:

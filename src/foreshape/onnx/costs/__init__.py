@@ -17,7 +17,7 @@ _QUOTED: Final = re.compile(r"'([^']*)'")
 def traits_of(call: Call) -> Traits:
     name = call.name
     if call.operator is None:
-        return Traits()
+        return Traits(has_rule=False)
     flops = PRODUCTS.get(name, arithmetic.FLOPS.get(name))
     return stated_by(call, residence.traits_of(name, is_listed=flops is not None)._replace(flops=flops))
 

@@ -5,7 +5,8 @@ from copy import copy
 from typing import Any
 
 from foreshape.analyses.schedule import Entry
-from foreshape.dims import Dim, Expr, choose, unequal, unknown
+from foreshape.analyses.schedule.repeats import branches
+from foreshape.dims import Dim, Expr
 from foreshape.engine.body import Body
 from foreshape.errors import ShapeError, Undecided
 from foreshape.graph import Graph, Node
@@ -17,13 +18,14 @@ _Types = Mapping[str, Type]
 
 
 def entries_of(node: Node, types: _Types, bodies: Mapping[Graph, _Types]) -> Sequence[Entry]:
-    """Empty where the node is no control flow that could be inferred. A body that cannot run is left out."""
+    """Empty where the node is no control flow that could be inferred."""
     call = node.call
-    walked = [body for body in call.bodies if body in bodies]
     if isinstance(call, FunctionCall):
-        return [Entry(body, _paired(body, node.inputs)) for body in walked]
+        return [Entry.of(body, node.inputs) for body in call.bodies if body in bodies]
     if call.name == "If":
-        return _branches(node, types, walked)
+        sides = [call.attributes.get(name) for name in ("then_branch", "else_branch")]
+        flag = _scalar(types.get(node.inputs[0]))
+        return branches(flag, *[Entry.of(side) if side in bodies else None for side in sides])
     if call.name not in ("Loop", "Scan", "SequenceMap") or call.operator is None:
         return ()
     assert isinstance(call, OnnxCall)
@@ -32,39 +34,21 @@ def entries_of(node: Node, types: _Types, bodies: Mapping[Graph, _Types]) -> Seq
         turns = _turns(node, inputs, types)
     except (Undecided, ShapeError):
         return ()
-    if not walked:
+    if body not in bodies:
         return [Entry(Graph({}, {}, [], []), {}, 0, is_loop=True)] if turns == 0 else ()
     if call.name != "Loop":
-        return [
-            Entry(
-                body, _paired(body, inputs[call.version < 9 and call.name == "Scan" :]), turns, is_loop=True
-            )
-        ]
+        has_lengths = call.name == "Scan" and call.version < 9
+        return [Entry.of(body, inputs[has_lengths:])._replace(times=turns, is_loop=True)]
     index = _scalar(bodies[body][next(iter(body.inputs))])
     # The state lives in the outputs, which each turn overwrites.
-    state = _paired(body, ["", "", *node.outputs[: max(len(inputs) - 2, 0)]])
-    return [Entry(body, state, turns, True, index if isinstance(index, Expr) else None, body.outputs[0])]
-
-
-def _paired(body: Graph, tensors: Sequence[str]) -> dict[str, str]:
-    return {name: tensor for name, tensor in zip(body.inputs, tensors) if tensor}
+    entry = Entry.of(body, ["", "", *node.outputs[: max(len(inputs) - 2, 0)]])
+    return [
+        entry._replace(times=turns, is_loop=True, index=index if type(index) is Expr else None, has_test=True)
+    ]
 
 
 def _scalar(each: Type | None) -> Dim | None:
     return each.value[0] if isinstance(each, Tensor) and each.value else None
-
-
-def _branches(node: Node, types: _Types, walked: Sequence[Graph]) -> list[Entry]:
-    if len(walked) < 2:
-        return [Entry(body, {}) for body in walked]
-    flag = _scalar(types[node.inputs[0]])
-    taken = (
-        unknown("data decides which branch runs", "taken", low=0, high=1)
-        if flag is None
-        else choose(unequal(flag, 0), 1, 0)
-    )
-    shares = {"then_branch": taken, "else_branch": 1 - taken}
-    return [Entry(node.call.attributes[name], {}, share) for name, share in shares.items() if share != 0]
 
 
 def _turns(node: Node, inputs: Sequence[str], types: _Types) -> Dim:

@@ -1,0 +1,163 @@
+"""`foreshape cost`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Final
+
+import click
+
+from foreshape.cli import records
+from foreshape.cli.figures import MAX_CELL, figure
+from foreshape.cli.options import Request, model_options
+from foreshape.cli.output import list_assumptions, listing, print_json, say, table
+from foreshape.errors import UsageError
+
+if TYPE_CHECKING:
+    from foreshape.analyses.cost import Cost, Tally
+    from foreshape.dims import Dim
+
+MAX_ROWS: Final = 12
+MAX_MOMENTS: Final = 4
+TYPICAL_SIZE: Final = 128  # formulas are put in order by what they come to when every size is this
+FIGURES: Final = {
+    "flops": "FLOPs",
+    "other_flops": "Other arithmetic",
+    "parameters": "Parameters",
+    "weight_bytes": "Weights",
+    "moved_bytes": "Bytes moved",
+    "peak_bytes": "Peak memory",
+}
+
+
+@click.command("cost")
+@model_options
+@click.option("--fit", "memory", metavar="MEMORY", help="Find the largest size that fits in so much: 24GiB.")
+@click.option("--for", "size", metavar="NAME", help="The size that --fit varies; bind the others with --dim.")
+@click.option("--depth", type=click.IntRange(0), metavar="N", help="List every module down to this depth.")
+@click.option(
+    "--all", "whole", is_flag=True, help="List every operator and module, and cut no formula short."
+)
+def command(request: Request, memory: str | None, size: str | None, depth: int | None, whole: bool) -> None:
+    """Show the FLOPs, weights, memory traffic and peak memory of MODEL.
+
+    They are formulas in the input sizes, which --dim turns into numbers.
+    """
+    if size and memory is None:
+        raise UsageError(f"--for goes with --fit, as in --fit 24GiB --for {size}")
+    if size in request.dims:
+        request = request._replace(dims={name: bound for name, bound in request.dims.items() if name != size})
+    result = request.infer()
+    if memory is not None:
+        fit = result.fit(memory, size)
+        print_json(fit._asdict()) if request.as_json else say(fit)
+    elif request.as_json:
+        print_json(
+            _record(result.cost()) | {"assumptions": list(map(records.of_assumption, result.assumptions))}
+        )
+    else:
+        _show(result.cost(), depth, whole)
+        listing([each.condition for each in result.guards], title="Guards: the figures hold only where")
+        list_assumptions(result.assumptions, request.assume)
+
+
+def _show(cost: Cost, depth: int | None, whole: bool) -> None:
+    is_one = isinstance(cost.peak_bytes, int) or len(cost.peak.moments) == 1
+    rows = []
+    for name, title in FIGURES.items():
+        amount = getattr(cost, name)
+        text = _text(cost, name, amount) if is_one or name != "peak_bytes" else "the highest of those below"
+        rows.append((title, f"{text}  ({amount:,})" if isinstance(amount, int) and amount >= 1000 else text))
+    table(rows, title="In all")
+    _show_peak(cost, whole)
+    operators = sorted(cost.by_operator.items(), key=lambda item: _weight(item[1]), reverse=True)
+    _show_tallies(cost, "By operator", dict(operators), whole, MAX_ROWS)
+    modules = {path: each for path, each in cost.by_module.items() if path}
+    if depth is not None:
+        modules = {path: each for path, each in modules.items() if path.count(".") < depth}
+    _show_tallies(cost, "By module", modules, whole, None if depth is not None else MAX_ROWS)
+    listing(cost.gaps, title="Not counted")
+    listing([f"{each.symbol}: {each.cause}" for each in cost.unknowns], title="Sizes that depend on data")
+
+
+def _show_peak(cost: Cost, whole: bool) -> None:
+    moments, nodes = cost.peak.moments, cost.schedule.nodes
+    if not nodes:
+        return
+    if len(moments) == 1:
+        rows = [(kind, _text(cost, "bytes", amount)) for kind, amount in cost.memory_at(moments[0]).items()]
+        table(rows, title=f"At the peak, in {nodes[moments[0].position]}")
+        return
+    moments = sorted(moments, key=lambda moment: _typical(moment.bytes), reverse=True)
+    shown = moments if whole else moments[:MAX_MOMENTS]
+    rows = [(nodes[each.position].label, _text(cost, "bytes", each.bytes)) for each in shown]
+    table(
+        rows,
+        title="Memory at the nodes where it can peak"
+        + ", less what is not counted" * (not cost.peak.is_counted),
+    )
+    _say_more(len(moments) - len(shown))
+
+
+def _show_tallies(
+    cost: Cost, title: str, tallies: Mapping[str, Tally], whole: bool, limit: int | None
+) -> None:
+    kept = set(
+        sorted(tallies, key=lambda name: _weight(tallies[name]), reverse=True)[: None if whole else limit]
+    )
+    columns = ("flops", "other_flops", "weight_bytes", "moved_bytes")
+    if not whole and not all(isinstance(each.moved_bytes, int) for each in tallies.values()):
+        columns = ("flops", "weight_bytes")  # type: ignore[assignment]  # four formulas do not fit on a line
+    rows = [
+        (
+            name,
+            tally.nodes,
+            *[_text(cost, each, getattr(tally, each), None if whole else MAX_CELL) for each in columns],
+        )
+        for name, tally in tallies.items()
+        if name in kept
+    ]
+    header = ["", "Nodes", *[FIGURES[each] for each in columns]]
+    table(rows, title=title, header=header, right=range(1, len(header)))
+    _say_more(len(tallies) - len(rows))
+
+
+def _say_more(count: int) -> None:
+    if count:
+        say(f"  ... and {count:,} more, which --all lists")
+
+
+def _text(cost: Cost, name: str, amount: Dim, width: int | None = None) -> str:
+    from foreshape.analyses.cost.units import format_bytes, format_count
+
+    return figure(amount, format_bytes if name.endswith("bytes") else format_count, cost.schedule, width)
+
+
+def _weight(tally: Tally) -> tuple[int, int]:
+    return _typical(tally.flops), _typical(tally.moved_bytes)
+
+
+def _typical(amount: Dim) -> int:
+    from foreshape.dims import substitute, symbols_of
+
+    try:
+        found = substitute(amount, {each.name: TYPICAL_SIZE for each in symbols_of(amount)})
+    except ZeroDivisionError:
+        return 0
+    return found if isinstance(found, int) else 0
+
+
+def _record(cost: Cost) -> dict[str, Any]:
+    nodes = cost.schedule.nodes
+    return {
+        **{name: getattr(cost, name) for name in FIGURES},
+        "peak": [
+            {**records.of_node(nodes[each.position]), "bytes": each.bytes, "kinds": cost.memory_at(each)}
+            for each in (cost.peak.moments if nodes else ())
+        ],
+        "by_operator": {name: tally._asdict() for name, tally in cost.by_operator.items()},
+        "by_module": {path: tally._asdict() for path, tally in cost.by_module.items()},
+        "uncounted": [{"cause": gap.cause, "nodes": [node.label for node in gap.nodes]} for gap in cost.gaps],
+        "unknowns": [{"size": each.symbol, "cause": each.cause} for each in cost.unknowns],
+        "guards": list(map(records.of_requirement, cost.schedule.inference.guards)),
+    }

@@ -1,0 +1,28 @@
+"""Figures that may be numbers or formulas, as cost and place print them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+if TYPE_CHECKING:
+    from foreshape.analyses.schedule import Schedule
+    from foreshape.dims import Dim
+
+MAX_CELL: Final = 56  # characters of a formula in a table of many
+
+
+def figure(amount: Dim, unit: Callable[[int], str], schedule: Schedule, width: int | None = None) -> str:
+    """A number in its unit; a range, where only what is unknown keeps it from being one; else the formula."""
+    from foreshape.analyses.schedule.amounts import bounds_of
+    from foreshape.dims import is_exact
+
+    if isinstance(amount, int):
+        return unit(amount)
+    if not any(is_exact(each.expr) for each in amount.symbols):
+        low, high = bounds_of(amount, schedule.run.facts)
+        if high is not None:
+            return f"{unit(low)} to {unit(high)}"
+        return f"at least {unit(low)}" if low else "unknown"
+    text = str(amount)
+    return text if width is None or len(text) <= width else f"{text[: width - 3]}..."
