@@ -34,7 +34,7 @@ def fold(
     max_growth: int = MAX_GROWTH,
     progress: Callable[[str], None] | None = None,
 ) -> Folded:
-    """Replace constants and shape arithmetic by their results, and remove what is dead. `model` is not changed.
+    """Replace constants and shape arithmetic by their results, and remove what is dead, in a copy.
 
     `dims`, `inputs`, `assume` and `freeze` are as for `infer`; the folded model serves only the inputs that
     they describe. A node whose result would add over `max_growth` bytes stays. `progress` is told each step.

@@ -1,11 +1,11 @@
 """`fs.op`: teach foreshape an operator, by a rule, a signature or a numpy function."""
 
-import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from importlib import import_module
 from typing import Any, Final, TypeVar
 
-import foreshape.onnx.ops  # noqa: F401  (first, so that a clash with a built-in rule is found at once)
 from foreshape import registry
 from foreshape.errors import Undecided, UsageError
 from foreshape.registry import Operator, Rule
@@ -30,7 +30,9 @@ def op(
     `dtype` is that of the outputs, if not the first input's, and `whole` lists labels that cannot be sharded.
     """
     _check(name, parts)
-    caller = inspect.stack(0)[1]
+    name = name.removeprefix("ai.onnx::")
+    _load_built_in_rules(name.rpartition("::")[0])
+    caller = sys._getframe(1)
     stand_in: Rule | None = None
     if signature is not None:
         if not isinstance(signature, str):
@@ -43,7 +45,9 @@ def op(
         stand_in, parts = stand_in or _unknown, {"sized_by_running": True, **parts}
     provisional = None
     if stand_in is not None:
-        provisional = Operator(name, stand_in, **{"origin": f"{caller.filename}:{caller.lineno}", **parts})
+        provisional = Operator(
+            name, stand_in, **{"origin": f"{caller.f_code.co_filename}:{caller.f_lineno}", **parts}
+        )
         registry.register(provisional, replacing=replace)
 
     def decorate(rule: _F) -> _F:
@@ -52,6 +56,14 @@ def op(
         return registry.op(name, replace=replace, **parts)(rule)
 
     return decorate
+
+
+def _load_built_in_rules(domain: str) -> None:
+    """Of this domain, so that a clash is found at once. A domain of the user's own loads no framework."""
+    if domain in ("aten", "prims"):
+        import_module("foreshape.torch.ops")
+    elif not domain or domain.startswith(("ai.onnx", "com.microsoft", "com.ms.")):
+        import_module("foreshape.onnx.ops")
 
 
 def _unknown(*_: Any, **__: Any) -> None:

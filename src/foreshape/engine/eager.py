@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any, Final, NamedTuple
+
+import numpy as np
 
 from foreshape.dims import Assumption, Expr, Requirement, Run, substitute, symbol
 from foreshape.dims.run import active
@@ -16,8 +18,10 @@ from foreshape.engine.demand import MAX_NEEDED, named
 from foreshape.engine.settling import Settler
 from foreshape.errors import ShapeError, UsageError
 from foreshape.graph import Call, Node
-from foreshape.types import ANYTHING, Tensor, Type, parse_type
+from foreshape.types import ANYTHING, MAX_CARRIED, Tensor, Type, parse_type
 
+_ARRAYS: Final = (np.ndarray, np.generic)
+_EVERY_POSITION: Final = range(1 << 62)
 _SERIALS: Final = count()
 _IDLE_RUNS: Final[list[Run]] = []  # runs that have learned nothing: making one costs as much as a rule
 
@@ -48,7 +52,7 @@ class PreparedOp:
     def __init__(self, call: Call) -> None:
         assert call.operator is not None
         self._call = call
-        self._needs = call.operator.needs
+        self._needs: Container[int] = _EVERY_POSITION if call.operator.needs == "all" else call.operator.needs
         self._kernel = None if call.operator.random else call.operator.kernel
 
     def __call__(self, *inputs: Any) -> Any:
@@ -58,10 +62,12 @@ class PreparedOp:
     def on(self, inputs: tuple[Any, ...]) -> Any:
         if self._kernel or active():
             return _unpacked(self._with_kernel(inputs))
+        position = 0  # counted by hand: `enumerate` would add a tenth to a hit
         for each in inputs:
-            if type(each) is not Tensor or each.value is not None or each.span is not None:
+            if type(each) is not Tensor or ((each.value or each.span) and position not in self._needs):
                 inputs = self._types(inputs)
                 break
+            position += 1  # noqa: SIM113
         answer = _lookup(self._call, *inputs)
         return _unpacked(answer.renewed()) if type(answer) is _Open else answer
 
@@ -89,10 +95,10 @@ class PreparedOp:
         """With the needed values, and no others."""
         needs, types = self._needs, []
         for position, each in enumerate(inputs):
-            is_needed = needs == "all" or position in needs
+            is_needed = position in needs
             if type(each) is not Tensor:
                 each = _type_of(each, is_needed)
-            elif not is_needed and (each.value is not None or each.span is not None):
+            elif not is_needed and (each.value or each.span):
                 each = Tensor(each.dtype, each.shape, strides=each.strides, device=each.device)
             types.append(each)
         return tuple(types)
@@ -109,13 +115,30 @@ class PreparedOp:
 def _type_of(given: Any, is_needed: bool) -> Type | None:
     if isinstance(given, str):
         return _parsed(given)
-    if hasattr(given, "__array_interface__"):
-        return Tensor.from_array(given, keep_value=is_needed and given.size <= MAX_NEEDED)
+    if isinstance(given, _ARRAYS):
+        if not is_needed or given.size > MAX_NEEDED or given.dtype.hasobject:
+            return _array_type(given.dtype, given.shape, None)
+        if given.size <= MAX_CARRIED:
+            return _array_type(given.dtype, given.shape, given.tobytes())
+        return Tensor.from_array(given)
     if given is None or isinstance(given, Type):
         return given
     raise UsageError(
         f"an input is a Tensor, text such as float32[batch, 3], a numpy array or None; not {given!r}"
     )
+
+
+@lru_cache(1024)
+def _array_type(dtype: Any, shape: tuple[int, ...], data: bytes | None) -> Tensor:
+    """Remembered, since numpy takes longer to name a dtype than a hit takes in all."""
+    if data is None:
+        return Tensor(_dtype_name(dtype), shape)
+    return Tensor.from_array(np.frombuffer(data, dtype).reshape(shape))
+
+
+@lru_cache(64)
+def _dtype_name(dtype: Any) -> str:
+    return Tensor.from_array(np.empty(0, dtype), keep_value=False).dtype
 
 
 def _answer(call: Call, *inputs: Type | None) -> Any:
@@ -141,17 +164,11 @@ def _introduced(call: Call, inputs: Sequence[Type | None], run: Run) -> list[Typ
     known = list(inputs)
     for each in inputs:
         if each is not None and each.is_symbolic:
-            run.declare(
-                [
-                    size
-                    for size in (*each.sizes(), *(getattr(each, "value", None) or ()))
-                    if type(size) is Expr
-                ]
-            )
+            run.declare(each.formulas if isinstance(each, Tensor) else each.sizes())
     for position in call.operator.needed(len(inputs)) if call.operator.needs else ():
         each = known[position]
         if isinstance(each, Tensor) and each.value is None:
-            known[position] = named(each, f"input {position}")
+            known[position] = named(each, f"it is read from the data of input {position}")
     return known
 
 
@@ -166,7 +183,7 @@ def _apply(call: Call, inputs: Sequence[Type | None]) -> Sequence[Type]:
 def _is_known(given: Any) -> bool:
     if type(given) is Tensor:
         return given.value is not None and not given.is_symbolic
-    return given is None or hasattr(given, "__array_interface__")
+    return given is None or isinstance(given, _ARRAYS)
 
 
 def _run_kernel(call: Call, arrays: list[Any], expected: Sequence[Type]) -> Sequence[Type]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from foreshape.dims import bounds, product
@@ -17,12 +17,8 @@ MAX_COMPUTED: Final = 1 << 20  # the elements of one tensor that a back end read
 
 
 class Evaluator:
-    """`budget` is in elements, for each tensor. The nodes that `spares` picks are never run."""
-
-    def __init__(
-        self, walk: Walk, budget: int = MAX_COMPUTED, spares: Callable[[Node], bool] = lambda _: False
-    ) -> None:
-        self._walk, self._budget, self._spares = walk, budget, spares
+    def __init__(self, walk: Walk) -> None:
+        self._walk = walk
         self._reachable: dict[str, bool] = {"": True}
         self._arrays: dict[str, Any] = {"": None}
 
@@ -73,10 +69,6 @@ class Evaluator:
             self.array(name)
         return self._run(node, expected)
 
-    def release(self) -> None:
-        """Let go of the large arrays. They are computed again if they are asked for."""
-        self._arrays = {name: each for name, each in self._arrays.items() if each is None or each.size < 4096}
-
     def _run(self, node: Node, expected: Sequence[Type]) -> Arrays | None:
         inputs = [self._arrays[name] for name in node.inputs]
         is_fed = all(each is not None or not name for name, each in zip(node.inputs, inputs))
@@ -92,10 +84,7 @@ class Evaluator:
         tensor = self._settled(name)
         if not isinstance(tensor, Tensor) or tensor.is_symbolic:
             return False
-        if name in self._walk.graph.constants:
-            return self._is_affordable(tensor)
-        producer = self._walk.graph.producers.get(name)
-        return tensor.value is not None and not (producer and self._spares(producer))
+        return _is_affordable(tensor) if name in self._walk.graph.constants else tensor.value is not None
 
     def _load(self, name: str) -> Any:
         tensor = self._settled(name)
@@ -104,20 +93,19 @@ class Evaluator:
 
     def _may_run(self, node: Node, outputs: Sequence[Type]) -> bool:
         operator = node.call.operator
-        if operator is None or operator.random or node.call.bodies or self._spares(node):
-            return False
-        if not self._walk.graph.is_functional:
+        if operator is None or operator.random or node.call.bodies or not self._walk.graph.is_functional:
             return False
         return not self._walk.has_refused(node) and all(
-            self._is_affordable(each) or (operator.sized_by_running and _is_open_ended(each))
+            _is_affordable(each) or (operator.sized_by_running and _is_open_ended(each))
             for name, each in zip(node.outputs, outputs)
             if name
         )
 
-    def _is_affordable(self, each: Type) -> bool:
-        if not isinstance(each, Tensor) or each.shape is None:
-            return False
-        return bounds(product(each.shape))[1] <= self._budget
+
+def _is_affordable(each: Type) -> bool:
+    if not isinstance(each, Tensor) or each.shape is None:
+        return False
+    return bounds(product(each.shape))[1] <= MAX_COMPUTED
 
 
 def _is_open_ended(each: Type) -> bool:

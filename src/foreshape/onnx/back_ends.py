@@ -22,10 +22,25 @@ from foreshape.types import Tensor
 _IR_VERSION: Final = 10
 _IMAGE_FORMATS: Final = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")  # those that ONNX lists
 
+# Where the reference evaluator gives what onnxruntime does. It differs on pooling, Resize, a mean of nothing,
+# and the Softmax of old opsets, among others.
+_FAITHFUL: Final = frozenset({
+    "Abs", "Acos", "Acosh", "Add", "And", "ArgMax", "ArgMin", "Asin", "Asinh", "Atan", "Atanh", "BitShift",
+    "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Cast", "CastLike", "Ceil", "Clip", "Compress",
+    "Concat", "ConstantOfShape", "Cos", "Cosh", "CumSum", "DepthToSpace", "Div", "Einsum", "Equal", "Erf",
+    "Exp", "Expand", "EyeLike", "Flatten", "Floor", "Gather", "GatherElements", "GatherND", "Gemm", "Greater",
+    "GreaterOrEqual", "Identity", "ImageDecoder", "IsInf", "IsNaN", "Less", "LessOrEqual", "Log", "MatMul",
+    "Max", "Min", "Mod", "Mul", "Neg", "NonMaxSuppression", "NonZero", "Not", "Or", "Pad", "Pow", "Range",
+    "Reciprocal", "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum",
+    "ReduceSumSquare", "Relu", "Reshape", "Round", "ScatterElements", "ScatterND", "Shape", "Sigmoid", "Sign",
+    "Sin", "Sinh", "Size", "Slice", "SpaceToDepth", "Split", "Sqrt", "Squeeze", "StringConcat", "StringSplit",
+    "Sub", "Sum", "Tan", "Tanh", "Tile", "TopK", "Transpose", "Trilu", "Unique", "Unsqueeze", "Where", "Xor",
+})  # fmt: skip
+
 
 def cpu_kernels(node: Node, inputs: Arrays) -> Arrays | None:
     model = _model_of(node, inputs)
-    if model is None or _overflows(node, inputs):
+    if model is None or _overflows(node, inputs) or _starts_empty(inputs):
         return None
     try:
         return _in_order(node, Session(model, threads=1).run(_feeds(node, inputs)))
@@ -34,7 +49,7 @@ def cpu_kernels(node: Node, inputs: Arrays) -> Arrays | None:
 
 
 def reference_evaluator(node: Node, inputs: Arrays) -> Arrays | None:
-    model = _model_of(node, inputs)
+    model = _model_of(node, inputs) if node.call.name in _FAITHFUL else None
     if model is None or _overflows(node, inputs):
         return None
     try:
@@ -89,9 +104,14 @@ def _stands_alone(attribute: AttributeProto) -> bool:
 
 def _overflows(node: Node, inputs: Arrays) -> bool:
     """The least integer divided by -1 ends the process that tries it."""
-    if node.call.name != "Div" or inputs[0].dtype.kind != "i":
+    if node.call.name not in ("Div", "Mod") or inputs[0].dtype.kind != "i":
         return False
     return bool((inputs[0] == np.iinfo(inputs[0].dtype).min).any() and (inputs[1] == -1).any())
+
+
+def _starts_empty(inputs: Arrays) -> bool:
+    """Some kernels end the process on an empty input."""
+    return bool(inputs) and inputs[0] is not None and not inputs[0].size
 
 
 def _is_modest_image(stream: np.ndarray) -> bool:

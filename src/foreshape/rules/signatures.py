@@ -34,8 +34,9 @@ class Signature:
         named = [Tensor(dtype).dtype for dtype in dtypes]
         self._dtypes = named * len(self._outputs) if len(named) == 1 else named
 
-    def rule(self, *inputs: Tensor, **attributes: Any) -> list[Tensor]:
-        if len(inputs) != len(self._inputs) or not all(isinstance(each, Tensor) for each in inputs):
+    def rule(self, *arguments: Any, **attributes: Any) -> list[Tensor]:
+        inputs = _tensors(arguments)
+        if len(inputs) != len(self._inputs):
             raise ShapeError(f"it takes {len(self._inputs)} tensors, as in {self._text!r}")
         axes, fixed = self.axes(*inputs, **attributes), self._fixed(attributes)
         shapes = [
@@ -48,7 +49,8 @@ class Signature:
         outputs = axes._replace(inputs=(*axes.inputs, tuple(fixed))).apply(*shapes, tuple(fixed.values()))
         return list(map(Tensor, self._dtypes or [inputs[0].dtype] * len(outputs), outputs))
 
-    def axes(self, *inputs: Tensor, **attributes: Any) -> AxisMap:
+    def axes(self, *arguments: Any, **attributes: Any) -> AxisMap:
+        inputs = _tensors(arguments)
         extras = [each.rank - len(term) + 1 for each, term in zip(inputs, self._inputs) if _REST in term]
         rest = tuple(f"axis {axis}" for axis in range(max(extras, default=0)))
 
@@ -82,6 +84,11 @@ class Signature:
         return UsageError(
             f"cannot read the signature {self._text!r}: {cause}; one looks like 'b n d, d e -> b n e'"
         )
+
+
+def _tensors(arguments: Sequence[Any]) -> list[Tensor]:
+    """PyTorch passes numbers and flags by position too, and a signature says nothing of those."""
+    return [each for each in arguments if isinstance(each, Tensor)]
 
 
 def _labels(terms: Sequence[Term]) -> list[Any]:

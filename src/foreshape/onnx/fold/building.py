@@ -17,7 +17,7 @@ class _OutOfReach(Exception):
 
 
 class Builder:
-    """Appends to the draft's nodes. Of the tensors that hold a size, it reads the one that was offered first."""
+    """Appends to the draft's nodes. It reads each size from the first tensor that was offered with it."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft

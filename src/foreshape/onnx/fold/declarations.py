@@ -18,7 +18,7 @@ def declare_inputs(graph: GraphProto, inference: Inference, retyped: Container[s
 
 
 def refresh_declarations(graph: GraphProto, types: Mapping[str, Type], inference: Inference) -> None:
-    """Once a target is a constant, a runtime can see that a declaration is stale, and may refuse the model."""
+    """Once targets are constants, a runtime can see that a declaration is stale, and may refuse it."""
     for value in graph.value_info:
         _refresh(value, types.get(value.name), inference, keeps_names=False)
     for value in graph.output:

@@ -39,9 +39,12 @@ class Shared:
 
 
 class Draft:
-    def __init__(self, graph: OnnxGraph, types: Mapping[str, Type], shared: Shared) -> None:
+    def __init__(
+        self, graph: OnnxGraph, types: Mapping[str, Type], shared: Shared, captures: Sequence[str] = ()
+    ) -> None:
         assert isinstance(graph.proto, GraphProto)
         self.graph, self.proto, self.shared = graph, graph.proto, shared
+        self.given = [*graph.inputs, *captures]  # the tensors that exist before its first node
         self.types: dict[str, Type] = {}
         self.constants: dict[str, None] = {}  # those of this scope, in order
         self._alike: dict[object, str] = {}

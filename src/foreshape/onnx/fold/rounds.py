@@ -89,8 +89,8 @@ def _fold_subgraphs(budget: Budget, progress: Progress, draft: Draft, node: Node
     if not bodies or not (is_ranked or node.call.name == "If"):
         return False
     for body in filter(draft.shared.bodies.__contains__, bodies):
-        inner = Draft(body, draft.shared.bodies[body], draft.shared)
-        for name in body.captures():
+        inner = Draft(body, draft.shared.bodies[body], draft.shared, body.captures())
+        for name in inner.given[len(body.inputs) :]:
             outer = draft.shared.resolve(name)
             inner.types[outer] = draft.types[outer] if draft.is_constant(outer) else inner.types[name]
         _run_passes(inner, budget, progress)

@@ -1,4 +1,4 @@
-"""Compute each size that a node reads from its formula, where that takes no more nodes than the model spent."""
+"""Compute each size from its formula, where that takes no more nodes than the model spent on it."""
 
 from typing import Final
 
@@ -29,7 +29,7 @@ class _Rebuilder:
         self._wanted = {name for node in others for name in node.inputs}.union(draft.outputs)
         self._staying = set(live_nodes(others, draft.outputs))  # however the sizes are computed
         self._producers = {name: node for node in draft.nodes for name in node.outputs if name}
-        for name in (*draft.graph.inputs, *map(draft.shared.resolve, draft.graph.captures())):
+        for name in map(draft.shared.resolve, draft.given):
             self._builder.offer(name)
 
     def __call__(self, draft: Draft, node: Node) -> bool:
@@ -39,7 +39,7 @@ class _Rebuilder:
             return False
         for position, name in enumerate(node.outputs):
             tensor = draft.tensor(name)
-            if name in self._wanted and _is_size(tensor) and node not in self._staying:
+            if name in self._wanted and _is_size(tensor):
                 spent = self._spent_on(node)
                 if built := self._builder.build(tensor, min(len(spent), _LOOK_BACK)):
                     draft.replace(name, built)

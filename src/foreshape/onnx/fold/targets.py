@@ -1,4 +1,4 @@
-"""Give Reshape, Expand and Slice constants in place of the sizes that they were computed."""
+"""Give Reshape, Expand and Slice constants in place of computed sizes."""
 
 from collections.abc import Callable
 from typing import Any, Final
@@ -15,9 +15,18 @@ _FIRST_WITH_AXES_AS_INPUT: Final = 13
 
 def fix_target(draft: Draft, node: Node) -> bool:
     fix = _FIXES.get(node.call.name)
-    if fix is not None and not all(map(draft.is_constant, filter(None, node.inputs[1:]))):
-        fix(draft, node)
+    if fix is not None:
+        is_computed = not all(map(draft.is_constant, filter(None, node.inputs[1:])))
+        if is_computed or _is_ambiguous(draft, node):
+            fix(draft, node)
     return False
+
+
+def _is_ambiguous(draft: Draft, node: Node) -> bool:
+    """onnxruntime runs a -1 beside a true 0, but will not load a model in which it can see one."""
+    return bool(node.call.attributes.get("allowzero")) and {0, -1} <= set(
+        draft.tensor(node.inputs[1]).value or ()
+    )
 
 
 def _fix_reshape(draft: Draft, node: Node) -> None:
@@ -27,6 +36,8 @@ def _fix_reshape(draft: Draft, node: Node) -> None:
     target = [_spelled(after, axis, before or ()) for axis in range(len(after))]
     if _INFER not in target or (target.count(_INFER) == 1 and _can_infer(draft, node, target.index(_INFER))):
         _become(draft, node, "Reshape", draft.integers(target))
+    elif node.call.attributes.get("allowzero") and all(isinstance(size, int) for size in after):
+        _become(draft, node, "Reshape", draft.integers(after), allowzero=1)
     elif before is not None:
         if (added := _ones_added(before, after)) is not None:
             _become_with_axes(draft, node, "Unsqueeze", added)
