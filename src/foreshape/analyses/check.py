@@ -107,18 +107,23 @@ def _diagnose(sizes: Sizes, faults: list[Fault], rebind: Rebind) -> tuple[list[R
         requirements = size_requirements(unbound)
 
     def refusal(candidate: Sizes) -> ShapeError | None:
-        return faults[0].error if faults and candidate == sizes else _refusal(candidate, rebind)
+        return faults[0].error if faults and candidate == sizes else _refusal(candidate, faults, rebind)
 
     broken = [each for each in requirements if broken_by(sizes, [each.condition])]
     return broken, nearest_that_work(sizes, [each.condition for each in requirements], refusal)
 
 
-def _refusal(sizes: Sizes, rebind: Rebind) -> ShapeError | None:
+def _refusal(sizes: Sizes, earlier: list[Fault], rebind: Rebind) -> ShapeError | None:
+    """A node that failed `earlier` must be seen to pass: to be past checking is not enough."""
     try:
         inference = rebind(sizes)
     except ForeshapeError as error:  # such as sizes that an assumption rules out
         return ShapeError(str(error))
-    if faults := inference.faults or review_indices(inference).faults:
+    if inference.faults:
+        return inference.faults[0].error
+    indices = review_indices(inference)
+    unchecked = {each.node for each in indices.unchecked if not inference.free_sizes}
+    if faults := indices.faults or [each for each in earlier if each.node in unchecked]:
         return faults[0].error
     conditions = [each.condition for each in size_requirements(inference)]
     return ShapeError("no sizes meet the requirements") if contradict(conditions) else None

@@ -120,7 +120,9 @@ class _Chain:
                     pending += self._made[key][1][::-1]
         reached = [self._key(start)]
         for key in reached:
-            reached += [k for k in dict.fromkeys(map(self._key, self._made[key][1])) if k not in reached]
+            # A source that is not among the made lies on a path that is, and adds nothing to it.
+            sources = dict.fromkeys(map(self._key, self._made[key][1]))
+            reached += [each for each in sources if each in self._made and each not in reached]
         places = dict.fromkeys(self._made[key][0] for key in reached)
         return [self._step(place) for place in sorted(places, key=self._age, reverse=True)]
 

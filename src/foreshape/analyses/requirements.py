@@ -28,7 +28,9 @@ from foreshape.dims.forms import cases_of, map_atoms, rebuild
 from foreshape.engine.inference import Inference
 
 MAX_PREMISES: Final = 24  # how many other conditions one is held against
-MAX_CLAUSES: Final = 16  # how many conditions one with broadcasts may be opened into
+MAX_PRUNED: Final = 64  # more conditions than this are left as they are
+MAX_SIZES: Final = 6  # and so is a condition on more sizes than this
+MAX_CLAUSES: Final = 6  # how many conditions one with broadcasts may be opened into
 
 
 def size_requirements(inference: Inference) -> list[Requirement]:
@@ -131,9 +133,12 @@ def _swap(size: Dim, target: Atom | None, value: Dim) -> Dim:
 
 def _prune(requirements: list[Requirement]) -> list[Requirement]:
     """Drop or shorten each by the others. The clumsiest go first, so that of two alike the plainer stays."""
+    if len(requirements) > MAX_PRUNED:
+        return requirements
     kept = dict(enumerate(requirements))
     users: dict[Atom, list[int]] = defaultdict(list)
-    by_bulk = sorted(kept, key=lambda i: _bulk(kept[i].condition))
+    tractable = [i for i in kept if len(kept[i].condition.symbols) <= MAX_SIZES]
+    by_bulk = sorted(tractable, key=lambda i: _bulk(kept[i].condition))
     for i in by_bulk:
         # What is known of a broadcast takes for granted that its operands fit, so it proves nothing here.
         for symbol in () if _broadcast_in(kept[i].condition) else kept[i].condition.symbols:

@@ -183,7 +183,7 @@ class _Tracer:
                     reached[name] = None
                     pending.append(name)
         inputs = [] if pending else [name for name in reached if name in self._graph.inputs]
-        if inputs and set(inputs) <= set(getattr(self._graph, "defaults", ())):
+        if inputs and set(inputs) <= set(self._graph.defaults):
             return f'"{inputs[0]}" has a default that callers may override: --freeze makes it a constant'
         if data[0] in self._graph.inputs:
             return f'if "{data[0]}" never varies, export it as a constant'

@@ -40,7 +40,7 @@ class Result(Costing, Sharding, Mapping[str, Type]):
         return self.inference.type_with_value(self._known(name))
 
     def __contains__(self, name: object) -> bool:
-        return name in self.inference.types
+        return name in self.inference.types or name in self.inference.graph.synonyms
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.inference.types)
@@ -98,7 +98,7 @@ class Result(Costing, Sharding, Mapping[str, Type]):
     def _known(self, name: str) -> str:
         if name not in self:
             raise NoSuchTensor(name, self.inference.types)
-        return name
+        return name if name in self.inference.types else self.inference.graph.synonyms[name]
 
     def _rebind(self, numbers: Mapping[str, int]) -> Inference:
         """With these numbers in place of those that were bound. Sizes that were bound to formulas stay so."""

@@ -34,8 +34,9 @@ def command(request: Request, globs: Sequence[str], output: Path | None, keep_ou
     MODEL is an ONNX file, or package.module:factory for a PyTorch module.
     """
     from foreshape.analyses.lookup import matching
+    from foreshape.api.infer import is_factory
 
-    if output and not Path(request.model).is_file() and ":" in request.model:
+    if output and (is_factory(request.model) or request.model.endswith(".pt2")):
         raise UsageError("-o writes an ONNX model, so MODEL must be an ONNX file")
     result = request.infer(strict=False)
     if result.faults:
@@ -60,7 +61,7 @@ def _show(request: Request, result: Result, names: list[str]) -> None:
 
     inference = result.inference
     graph = inference.graph
-    defaults = set(getattr(graph, "defaults", ()))
+    defaults = set(graph.defaults)
     table(((name, result[name]) for name in graph.inputs if name not in defaults), title="Inputs")
     table(((name, _with_value(result, name)) for name in graph.outputs), title="Outputs")
     table(((name, _with_value(result, name), _maker(result, name)) for name in names), title="Tensors")
@@ -77,9 +78,8 @@ def _show(request: Request, result: Result, names: list[str]) -> None:
     listing(result.guards, title="Guards: the code takes another path at other sizes")
     if (frozen := _exact_if_frozen(request, result)) is not None:
         subject = "is an input too" if len(defaults) == 1 else "are inputs too"
-        say(
-            f"{counted(len(defaults), 'initializer')} {subject}. With --freeze, {frozen:,} of {total:,} are exact."
-        )
+        gain = f"With --freeze, {frozen:,} of {total:,} are exact."
+        say(f"{counted(len(defaults), 'initializer')} {subject}. {gain}")
 
 
 def _with_value(result: Result, name: str) -> str:
@@ -122,7 +122,7 @@ def _exact_if_frozen(request: Request, result: Result) -> int | None:
 
     inference = result.inference
     exact = exact_count(inference)
-    if not getattr(inference.graph, "defaults", ()) or exact == len(inference.graph.producers):
+    if not inference.graph.defaults or exact == len(inference.graph.producers):
         return None
     try:
         frozen = exact_count(request._replace(freeze=True).infer().inference)

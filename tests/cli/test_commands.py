@@ -1,0 +1,172 @@
+"""`infer`, `check` and `explain` as a user types them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+from click.testing import CliRunner
+from support.verified import parse
+
+from foreshape.cli import main, output
+
+DECODER = Path(__file__).parents[2] / "examples" / "decoder.onnxtxt"
+COMMANDS = ["infer", "check", "explain"]
+
+
+def invoke(*arguments, status=0, **options):
+    done = CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False, **options)
+    assert done.exit_code == status, done.output
+    return done
+
+
+def record(*arguments, status=0):
+    return json.loads(invoke(*arguments, "--json", status=status).stdout)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(model):
+        onnx.save(parse(model) if isinstance(model, str) else model, tmp_path / "model.onnx")
+        return tmp_path / "model.onnx"
+
+    return save
+
+
+def test_help_loads_no_framework():
+    script = f"""
+import sys
+from foreshape.cli import main
+for command in [[], *[[name] for name in {COMMANDS}]]:
+    main([*command, "--help"], standalone_mode=False)
+sys.exit(" ".join({{"numpy", "onnx", "torch", "rich"}} & sys.modules.keys()) or None)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "") and "--assume" in done.stdout
+
+
+def test_infer_is_plain_in_a_pipe():
+    shown = invoke("infer", DECODER).stdout
+    assert "  present_key    float32[batch, 2, past + seq, 8]\n" in shown
+    assert "\x1b" not in shown and "tensors exact." in shown
+
+
+def test_a_table_in_a_terminal_obeys_no_markup(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    output.table([("[bold]x[/bold] :smile:", "\x1b[2J")])
+    shown = capsys.readouterr().out
+    assert "[bold]x[/bold] :smile:" in shown and "\\x1b[2J" in shown
+
+
+def test_infer_as_json():
+    found = record("infer", DECODER, "--dim", "batch=1")
+    assert found["outputs"]["present_key"]["shape"] == [1, 2, "past + seq", 8]
+    assert found["tensors"]["ids_shape"]["value"] == [1, "seq"]
+    assert found["exact"] == found["total"] == len(found["tensors"])
+
+
+def test_globs():
+    assert list(record("infer", DECODER, "-t", "?_flat", "-t", "query")["tensors"]) == [
+        *["q_flat", "k_flat", "v_flat", "query"]
+    ]
+    assert list(record("explain", DECODER, "present_*")) == ["present_key", "present_value"]
+    assert "did you mean 'logits'" in invoke("infer", DECODER, "-t", "logit", status=2).stderr
+
+
+def test_a_name_with_brackets_is_not_a_glob(saved):
+    model = parse("(float[n] x) => (float[] y) { a = Neg(x) y = Neg(a) }")
+    model.graph.node[0].output[0] = model.graph.node[1].input[0] = "[xy]"
+    assert list(record("explain", saved(model), "[xy]")) == ["[xy]"]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ["--dim", "batch=2", "--dim", "seq=1024"],
+        ["--dim=batch=2,seq=1024"],
+        ["--dim", " batch = 2 , seq = 1024 ,"],
+        ["--dim", "batch=2 seq=1024"],
+        ["--dim", "batch=2;seq=1024"],
+        ["--dim", "batch=02,seq=1_024"],
+        ["--dim", "'batch'=2,seq=2**10"],
+        ["--dim", "batch=2,\u00a0seq=1024\r"],
+        ["--assume", "batch == 2 and seq == 1024"],
+        ["--input", "input_ids = int64[2, 1024]", "--dim", "batch=2"],
+    ],
+    ids=" ".join,
+)
+def test_sizes_as_users_type_them(typed):
+    assert record("infer", DECODER, *typed)["outputs"]["logits"]["shape"] == [2, 1024, 32000]
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        (["--dim", "seq=1,024"], "write it like"),
+        (["--dim", "seq:7"], "write it like"),
+        (["--dim", "seq=7.5"], "7.5"),
+        (["--dim", "seq=4k"], "4k"),
+        (["--dim", "seq=7,seq=8"], "twice"),
+        (["--dim", "SEQ=7"], "did you mean 'seq'"),
+        (["--input", "input_ids=1x7"], "1x7"),
+        (["--input", "ids=int64[1,7]"], "did you mean 'input_ids'"),
+        (["--assume", "seq > 8", "--dim", "seq=3"], "cannot hold"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_read_is_named(typed, cause):
+    assert cause in invoke("check", DECODER, *typed, status=2).stderr
+
+
+def test_check_exits_by_whether_the_model_can_run():
+    assert "past + seq <= 2048" in invoke("check", DECODER).stdout
+    assert record("check", DECODER)["runs"] is None
+    assert record("check", DECODER, "--dim", "batch=1,seq=48,past=2000")["runs"] is True
+    found = record("check", DECODER, "--dim", "batch=1,seq=49,past=2000", status=1)
+    assert found["runs"] is False
+    assert [(each["node"], each["sizes"]) for each in found["faults"]] == [("/embed/Gather", [2048, 2048])]
+    assert found["nearest"] == [{"batch": 1, "seq": 49, "past": 1999}, {"batch": 1, "seq": 48, "past": 2000}]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_fault_has_status_1_and_names_its_node(command):
+    assert '"/embed/Gather"' in invoke(command, DECODER, "--dim", "seq=4000,past=0", status=1).output
+
+
+def test_nothing_is_written_of_a_model_that_cannot_run(tmp_path):
+    invoke("infer", DECODER, "--dim", "seq=4000,past=0", "-o", tmp_path / "out.onnx", status=1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("model", ["package.module:factory", "model.pt2"])
+def test_only_an_onnx_model_is_written(model, tmp_path):
+    assert "must be an ONNX file" in invoke("infer", model, "-o", tmp_path / "out.onnx", status=2).stderr
+
+
+def test_infer_says_where_exactness_ends(saved):
+    path = saved("""(float[n] x, int64[1] s = {3}) => (float[] y) {
+        ["find"] at = NonZero(x) filled = ConstantOfShape(s) odd = local.Odd(x) y = Neg(odd)
+    }""")
+    shown = invoke("infer", path).stdout
+    assert 'nonzero0 <= n: in 1 tensor\n    node "find"' in shown
+    assert "local::Odd  1 node  under 2 tensors" in shown
+    assert "With --freeze, 1 of 4 are exact." in shown
+
+
+def test_check_says_what_an_undecided_size_is(saved):
+    shown = invoke("check", saved("(float[6] x, int64[1] s) => (float[] y) { y = Expand(x, s) }")).stdout
+    assert shown.startswith("Undecided") and 'val0: it is read from the data of "s"' in shown
+
+
+@pytest.mark.parametrize("command", ["check", "explain"])
+@pytest.mark.parametrize("sizes", [[], ["--dim", "m=3"]], ids=str)
+def test_names_stay_text(command, sizes, saved):
+    name = "\x1b[2J\u202e"
+    model = parse("(float[n, 2] x, float[m] z) => (float[7] y) { y = Add(x, z) }")
+    graph = model.graph
+    graph.input[0].name = graph.node[0].input[0] = graph.node[0].name = name
+    graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
+    shown = invoke(command, saved(model), *sizes, status=len(sizes) // 2, color=True).output
+    assert "\\x1b[2J\\u202e" in shown and "\x1b[2J" not in shown and "\u202e" not in shown
