@@ -1,5 +1,5 @@
 import pytest
-from support.oracle import Case, Fed, hold, ones
+from support.oracle import Case, Fed, filled, hold, ones
 
 HEADS = {"q_num_heads": 4, "kv_num_heads": 2}
 BY_HEAD = ["float32[b, 4, s, 6]", "float32[b, 2, t, 6]", "float32[b, 2, t, 5]"]
@@ -10,6 +10,10 @@ CASES = [
     Case("Attention", BY_HEAD, opset=23),
     Case("Attention", PACKED, HEADS, outputs=4, opset=23),
     Case("Attention", [*BY_HEAD, "float32[s, p + t]", *PAST], outputs=4, opset=24),
+    *[
+        Case("Attention", [*BY_HEAD, "bool[m, k, u, v]"], opset=opset, sizes=filled("bstmkuv"))
+        for opset in (23, 24)
+    ],
     Case("Attention", [*PACKED, None, *PAST], HEADS, outputs=3, opset=23),
     Case("Attention", [*BY_HEAD, None, None, None, Fed("int64[b]", 1)], opset=24),
     Case("RotaryEmbedding", ["float32[b, 2, s, 4]", ones(9, 2), ones(9, 2), "int64[m, t]"], opset=23),

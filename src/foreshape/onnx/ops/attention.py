@@ -1,9 +1,10 @@
 """Attention, its position encoding and its caches."""
 
-from foreshape.dims import Dim, at_least, require, unify
+from foreshape.dims import Dim, any_of, at_least, equal, require, unify
 from foreshape.errors import ShapeError
 from foreshape.onnx.ops.arguments import common_dtype
 from foreshape.registry import op
+from foreshape.rules.elementwise import require_stretches
 from foreshape.rules.matching import matched, quotient, require_rank_from
 from foreshape.rules.values import normalize_axis, with_size
 from foreshape.types import Shape, Tensor
@@ -54,6 +55,15 @@ def attention(
     )
     key, value = extended(past_key, key, "past_key"), extended(past_value, value, "past_value")
     batch, heads, length, size = output
+    if mask is not None and mask.shape:
+        *rows, columns = mask.shape
+        require_stretches(tuple(rows), (batch, heads, length), "attn_mask")
+        require(
+            any_of(at_least(key[2], columns), equal(columns, 1)),
+            "attn_mask is longer than the keys",
+            columns,
+            key[2],
+        )
     dtype = common_dtype(q, k)
     return [
         Tensor(dtype, output if rank == 4 else (batch, length, heads * size)),

@@ -11,9 +11,14 @@ from foreshape.types import Tensor, Type
 op("DynamicSlice", needs=(1, 2, 3), carries=True)(slice_)
 
 
-@op("Affine", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
+@op("Affine", "ParametricSoftplus", "Scale", "ScaledTanh")
 def scaled(x: Tensor) -> Tensor:
     return x.bare
+
+
+@op("ImageScaler")
+def image_scaler(x: Tensor) -> Tensor:
+    return Tensor(x.dtype, x.of_rank(4))
 
 
 @op("MemcpyFromHost", "MemcpyToHost", carries=True)

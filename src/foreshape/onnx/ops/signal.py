@@ -71,7 +71,7 @@ def stft(
     batch, length = signal.shape[:2] if signal.shape else signal.of_rank(2, "the signal")
     frame = _length(frame_length, "frame_length", 1) if frame_length else None
     if window is not None:
-        (width,) = window.of_rank(1, "the window")
+        width = unknown("the shape of the window is unknown") if window.shape is None else window.count
         frame = width if frame is None else unify(frame, width, "frame_length differs from the window's")
     frame = length if frame is None else frame
     require(at_least(length, frame), "a frame must fit inside the signal", frame, length)

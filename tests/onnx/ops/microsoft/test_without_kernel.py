@@ -268,6 +268,30 @@ KERNELLESS = [
         ["int64[b, r]", "int64[b, r]", "int32[b]", "int64[b, 16]", *["int64[b]"] * 3],
         outputs=3,
     ),
+    Case(
+        "EfficientNMS_TRT",
+        ["float32[b, k, 4]", "float32[b, k, c]"],
+        {
+            "max_output_boxes": 5,
+            "plugin_version": "1",
+            "score_threshold": 0.5,
+            "iou_threshold": 0.5,
+            **dict.fromkeys(("score_activation", "box_coding", "background_class"), 0),
+        },
+        outputs=4,
+    ),
+    *[
+        Case(
+            name,
+            ["float32[b, k, 4]", *["float32[b, c, h, w]"] * 4],
+            {"pooled_size": 7, "plugin_version": "1", **more},
+        )
+        for name, more in (
+            ("PyramidROIAlign_TRT", {}),
+            ("MultilevelCropAndResize_TRT", {"image_size": [8, 8]}),
+        )
+    ],
+    Case("DisentangledAttention_TRT", [X] * 3, {"factor": 1.0, "span": 4}),
     contrib("NhwcConv", [IMAGE, "float32[6, 3, 2, 4]"], WINDOW),
     contrib("NhwcFusedConv", ["float16[n, h, w, 4]", "float16[6, 4, 3, 2]"], WINDOW),
     channels_last("Conv", [IMAGE, KERNEL], WINDOW, 11),
