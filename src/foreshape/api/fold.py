@@ -13,7 +13,7 @@ from onnx import ModelProto
 from foreshape.errors import UsageError
 from foreshape.onnx.files import load_model
 from foreshape.onnx.fold.counting import Census, take_census
-from foreshape.onnx.fold.rounds import Given, fold_in_place
+from foreshape.onnx.fold.passes import Given, fold_in_place
 from foreshape.onnx.saving import save_model
 from foreshape.onnx.weights import with_weights
 

@@ -19,7 +19,7 @@ class Statistics(NamedTuple):
 
 
 class Cache(Generic[_Answer]):
-    """`lookup` is `compute`, remembered by its arguments. It forgets all when any operator's record changes."""
+    """`lookup` is `compute`, remembered by its arguments. It is cleared when the registry changes."""
 
     def __init__(self, name: str, compute: Callable[..., _Answer], capacity: int = CAPACITY) -> None:
         self.lookup = lru_cache(capacity)(compute)

@@ -1,5 +1,5 @@
 """Fold a model: replace what is known beforehand by its result, and remove what is then dead.
 
-`rounds` drives the passes, each of which edits a `Draft`. All rest on a cautious inference, which assumes
+`passes` runs the others, each of which edits a `Draft`. All rest on a cautious inference, which assumes
 nothing. Its facts come from the model's requirements, so they hold for every input that the original accepts.
 """

@@ -9,7 +9,7 @@ from onnx import AttributeProto, ModelProto, NodeProto, helper
 from foreshape.engine.inference import Inference
 from foreshape.errors import ModelError, UsageError
 from foreshape.onnx.feeds import Feeds, read_feeds, sizes_of
-from foreshape.onnx.fold.rounds import Given
+from foreshape.onnx.fold.passes import Given
 from foreshape.onnx.fold.scopes import subgraphs
 from foreshape.onnx.runtime import Refusal, Session
 from foreshape.onnx.sampling import make_feeds, sample_sizes

@@ -17,7 +17,11 @@ def drop_no_op(draft: Draft, node: Node) -> bool:
 
 
 def _keeps_shape(draft: Draft, node: Node) -> bool:
-    before, after = draft.tensor(node.inputs[0]).shape, draft.tensor(node.outputs[0]).shape
+    return have_one_shape(draft, node.inputs[0], node.outputs[0])
+
+
+def have_one_shape(draft: Draft, first: str, second: str) -> bool:
+    before, after = draft.tensor(first).shape, draft.tensor(second).shape
     if before is None or after is None or len(before) != len(after):
         return False
     return all(proves(equal(*sizes)) for sizes in zip(before, after))

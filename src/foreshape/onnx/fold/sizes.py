@@ -47,6 +47,7 @@ class _Rebuilder:
                     node.outputs = [*node.outputs[:position], spare, *node.outputs[position + 1 :]]
                 else:
                     self._keep(spent)
+                    break
         return False
 
     def _spent_on(self, node: Node) -> list[Node]:

@@ -1,4 +1,4 @@
-"""What is done to the whole model, before the first round and after the last."""
+"""What is done to the whole model, before the passes and after them."""
 
 from math import prod
 from pathlib import Path

@@ -1,13 +1,14 @@
-"""Infer the model, run the passes over each graph, and do it again while that may tell more."""
+"""Infer the model once, and run the passes over its graph and each subgraph."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 from onnx import ModelProto
 
+from foreshape.collector import without_collecting
 from foreshape.engine.inference import Inference, infer_graph, override_inputs
 from foreshape.graph import Node
 from foreshape.onnx.fold.branches import inline_branches
@@ -16,14 +17,13 @@ from foreshape.onnx.fold.declarations import declare_inputs, refresh_declaration
 from foreshape.onnx.fold.draft import Draft, Shared
 from foreshape.onnx.fold.merging import Merger
 from foreshape.onnx.fold.no_ops import drop_no_op
+from foreshape.onnx.fold.reshapes import Reshaper
 from foreshape.onnx.fold.scopes import captured_by
 from foreshape.onnx.fold.sizes import rebuild_sizes
 from foreshape.onnx.fold.targets import fix_target
 from foreshape.onnx.fold.tidying import drop_unused_functions, prepare
 from foreshape.onnx.fold.writing import write_back
 from foreshape.onnx.reading import OnnxGraph, read_model
-
-MAX_ROUNDS: Final = 4
 
 Progress = Callable[[str], None]
 
@@ -44,34 +44,26 @@ class Given:
         return infer_graph(graph, self.dims, self.assume, cautious=cautious).raise_faults()
 
 
+@without_collecting
 def fold_in_place(model: ModelProto, given: Given, growth: int, progress: Progress) -> None:
-    names, budget = prepare(model, given.folder, given.freeze), Budget(growth)
+    names = prepare(model, given.folder, given.freeze)
+    progress("inferring")
+    inference = given.infer(model, cautious=True)
+    assert isinstance(inference.graph, OnnxGraph)
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
-    for number in range(1, MAX_ROUNDS + 1):
-        progress(f"round {number}: inferring")
-        inference = given.infer(model, cautious=True)
-        graph = inference.graph
-        assert isinstance(graph, OnnxGraph)
-        draft = Draft(graph, inference.types, Shared(names, opset, inference.bodies))
-        with inference.run:
-            _run_passes(draft, budget, lambda text, number=number: progress(f"round {number}: {text}"))  # type: ignore[misc]
-        write_back(draft, is_main=True)
-        refresh_declarations(model.graph, draft.types, inference)
-        if not _may_tell_more(inference, draft):
-            break
+    draft = Draft(inference.graph, inference.types, Shared(names, opset, inference.bodies))
+    progress("folding")
+    with inference.run:
+        _run_passes(draft, Budget(growth), progress)
+    write_back(draft, is_main=True)
     declare_inputs(model.graph, inference, given.inputs)
+    refresh_declarations(model.graph, draft.types, inference)
     drop_unused_functions(model)
-
-
-def _may_tell_more(inference: Inference, draft: Draft) -> bool:
-    """Merged nodes share their unknowns, and an inlined branch its facts."""
-    has_changed = [node.source for node in inference.graph.nodes] != [node.source for node in draft.nodes]
-    return has_changed and bool(inference.run.unknowns or inference.bodies)
 
 
 def _run_passes(draft: Draft, budget: Budget, progress: Progress) -> None:
     inline_branches(draft)
-    draft.sweep(drop_no_op, fix_target)
+    draft.sweep(drop_no_op, Reshaper(), fix_target)
     draft.prune()
     draft.sweep(Merger(), ConstantFolder(draft, budget, progress))
     draft.prune()
