@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 
 import foreshape as fs
@@ -13,7 +14,8 @@ from benchmarks.exports import EXPORTS, exported_models, feeds
 from benchmarks.support import print_table
 from foreshape.dims import substitute_in
 
-WANTED = 12  # for each model: sizes that run, and as many that fail if so many are found
+WANTED = {True: 12, False: 17}  # sizes for each model, by whether it runs; some models never fail
+PADDING = 1
 MAX_DRAWS = 400
 COLUMNS = ["Run", "Fail", "`check` agrees", "Requirements agree", "Nearest sizes run"]
 
@@ -28,8 +30,14 @@ class Referee:
         self._name, self._session = name, onnxruntime.InferenceSession(path, options)
 
     def runs(self, sizes: Mapping[str, int]) -> bool:
+        """On any data. RoBERTa gives no position to padding, so its longest input is all padding."""
+        given = feeds(self._name, sizes)
+        padding = {name: np.full_like(each, PADDING) for name, each in given.items()}
+        return self._accepts(given) or self._accepts(padding)
+
+    def _accepts(self, given: Mapping[str, np.ndarray]) -> bool:
         try:
-            self._session.run(None, feeds(self._name, sizes))
+            self._session.run(None, given)
         except Exception:
             return False
         return True
@@ -54,10 +62,10 @@ def trials(name: str, referee: Referee) -> Iterator[tuple[dict[str, int], bool]]
     draws = (tuple(_draw(EXPORTS[name].sizes, rng).items()) for _ in range(MAX_DRAWS))
     for sizes in map(dict, dict.fromkeys(draws)):
         runs = referee.runs(sizes)
-        if counts[runs] < (WANTED if runs else 2 * WANTED):
+        if counts[runs] < WANTED[runs]:
             counts[runs] += 1
             yield sizes, runs
-        if counts.total() == 3 * WANTED:
+        if counts.total() == sum(WANTED.values()):
             return
 
 

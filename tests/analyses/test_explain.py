@@ -48,7 +48,8 @@ def test_bound_sizes_show_the_formula_and_its_number():
         ('(int64[1] s = {3}) => (float[] y) { ["fill"] y = ConstantOfShape(s) }', None, "--freeze"),
         (
             """(float[n] x) => (float[] y) {
-                s = Shape(x) f = Cast<to = 1>(s) e = Exp(f) ["cast"] i = Cast<to = 7>(e) y = ConstantOfShape(i)
+                s = Shape(x) f = Cast<to = 1>(s) e = Exp(f)
+                ["cast"] i = Cast<to = 7>(e) y = ConstantOfShape(i)
             }""",
             "cast",
             "--dim",

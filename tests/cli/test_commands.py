@@ -170,3 +170,25 @@ def test_names_stay_text(command, sizes, saved):
     graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
     shown = invoke(command, saved(model), *sizes, status=len(sizes) // 2, color=True).output
     assert "\\x1b[2J\\u202e" in shown and "\x1b[2J" not in shown and "\u202e" not in shown
+
+
+NET = """
+import torch
+class Net(torch.nn.Conv1d):
+    def forward(self, x):
+        y = super().forward(x)
+        return y.view(-1, 6) if x.shape[2] > 9 and y.sum() > 0 else y
+def make():
+    return Net(1, 1, 3), {"x": "float32[1, 1, n]"}
+"""
+
+
+def test_a_module_has_layers_guards_and_lines(tmp_path):
+    (tmp_path / "net.py").write_text(NET)
+    model = [f"{tmp_path / 'net.py'}:make", "--value", "net.py:6=true"]
+    assert "4 parameters" in invoke("infer", *model).stdout
+    assert record("infer", *model, "--hint", "n=5")["guards"][0]["condition"] == "n <= 9"
+    assert record("check", *model, "--dim", "n=9")["runs"] is True
+    found = record("check", *model, "--dim", "n=15", status=1)
+    assert found["faults"][0]["location"].endswith("net.py:6") and found["nearest"][0] == {"n": 14}
+    assert [each["condition"] for each in record("check", *model, "--dim", "n=2", status=1)["broken"]] == []

@@ -39,8 +39,9 @@ class Check:
         at = f" at {format_sizes(self.sizes)}" if self.sizes else ""
         if self.runs is False:
             return f"The model cannot run{at}" + ("." if self.faults else ": no sizes meet its requirements.")
+        at += " within its guards" if self.guards else ""
         if self.runs:
-            return f"The model runs{at or ' at any sizes'}{', within its guards' if self.guards else ''}."
+            return f"The model runs{at or ' at any sizes'}."
         is_open = self.undecided or self.unchecked
         if self.requirements and is_open:
             return (
@@ -61,7 +62,8 @@ def format_sizes(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def check(inference: Inference, rebind: Rebind) -> Check:
+def check(inference: Inference, rebind: Rebind, unbind: Callable[[], Inference | None]) -> Check:
+    """`unbind` walks the model with no size a number, where that can be done."""
     sizes = {name: size for name, size in inference.sizes.items() if isinstance(size, int)}
     requirements, undecided = size_requirements(inference), data_requirements(inference)
     indices = review_indices(inference)
@@ -75,7 +77,7 @@ def check(inference: Inference, rebind: Rebind) -> Check:
     runs = None if requirements or undecided or unchecked or _on_sizes(assumptions) else True
     if faults or contradict([each.condition for each in requirements]):
         runs = False
-    broken, nearest = _diagnose(sizes, faults, rebind) if runs is False and sizes else ([], [])
+    broken, nearest = _diagnose(sizes, faults, rebind, unbind()) if runs is False and sizes else ([], [])
     # At sizes that fail, a declaration cannot be held against anything.
     stale = [] if runs is False and sizes else stale_declarations(inference)
     return Check(
@@ -95,16 +97,13 @@ def _in_order(faults: list[Fault], inference: Inference) -> list[Fault]:
     return sorted(faults, key=lambda fault: places.get(fault.node, len(places)))
 
 
-def _diagnose(sizes: Sizes, faults: list[Fault], rebind: Rebind) -> tuple[list[Requirement], list[Sizes]]:
+def _diagnose(
+    sizes: Sizes, faults: list[Fault], rebind: Rebind, unbound: Inference | None
+) -> tuple[list[Requirement], list[Sizes]]:
     """The requirements that the sizes break, and the nearest sizes that a fresh walk confirms."""
-    try:
-        unbound = rebind({})
-    except ForeshapeError:  # code that runs on numbers need not run on symbols
-        requirements = []
-    else:
-        if unbound.faults:
-            return [], []
-        requirements = size_requirements(unbound)
+    if unbound and unbound.faults and not unbound.guards:
+        return [], []
+    requirements = size_requirements(unbound) if unbound else []
 
     def refusal(candidate: Sizes) -> ShapeError | None:
         return faults[0].error if faults and candidate == sizes else _refusal(candidate, faults, rebind)

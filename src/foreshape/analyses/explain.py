@@ -30,7 +30,8 @@ class Step(NamedTuple):
 
     def __str__(self) -> str:
         size = self.size if self.number in (None, self.size) else f"{self.size} = {self.number}"
-        return f"{size}: {self.place}, {self.origin}"
+        line = f", at {self.node.location}" if self.node and self.node.location else ""
+        return f"{size}: {self.place}, {self.origin}{line}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,8 +122,8 @@ class _Chain:
         reached = [self._key(start)]
         for key in reached:
             # A source that is not among the made lies on a path that is, and adds nothing to it.
-            sources = dict.fromkeys(map(self._key, self._made[key][1]))
-            reached += [each for each in sources if each in self._made and each not in reached]
+            keys = dict.fromkeys(map(self._key, self._made[key][1]))
+            reached += [each for each in keys if each in self._made and each not in reached]
         places = dict.fromkeys(self._made[key][0] for key in reached)
         return [self._step(place) for place in sorted(places, key=self._age, reverse=True)]
 

@@ -97,10 +97,10 @@ def solve(size: Expr, conditions: Sequence[Condition], low: int = 0) -> list[tup
     if spelled is None:
         return None
     solved = []
-    for condition in spelled:
-        forcing = (i for i, left in enumerate(stages[1:]) if all(_holds(condition, size, n) for n in left))
-        if not isinstance(condition, bool):
-            solved.append((condition, next(forcing)))
+    for part in spelled:
+        forcing = (i for i, left in enumerate(stages[1:]) if all(_holds(part, size, n) for n in left))
+        if not isinstance(part, bool):
+            solved.append((part, next(forcing)))
     return solved
 
 

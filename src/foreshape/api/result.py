@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Final
 from foreshape.analyses.lookup import NoSuchTensor
 from foreshape.api.costing import Costing
 from foreshape.api.sharding import Sharding
-from foreshape.dims import Assumption, Requirement, Unknown
+from foreshape.dims import Assumption, Requirement, Unknown, substitute_in
 from foreshape.engine.faults import Fault
 from foreshape.engine.inference import Inference
 from foreshape.errors import ForeshapeError
@@ -89,7 +89,7 @@ class Result(Costing, Sharding, Mapping[str, Type]):
 
         more = {**(dims or {}), **sizes}
         bound = Result(self._infer, self._dims | more, strict=False) if more else self
-        return check(bound.inference, bound._rebind)
+        return check(bound.inference, bound._rebind, bound._unbound)
 
     def explain(self, name: str) -> Explanation:
         """Where each size of a tensor came from; and for an unknown, where it was lost."""
@@ -110,10 +110,16 @@ class Result(Costing, Sharding, Mapping[str, Type]):
     def _explainer(self) -> Explainer:
         from foreshape.analyses.explain import Explainer
 
+        return Explainer(self.inference, self._unbound() if self._dims else None)
+
+    def _unbound(self) -> Inference | None:
+        """The model with no size a number, if that takes the path which this one took."""
         try:
-            return Explainer(self.inference, self._rebind({}) if self._dims else None)
+            unbound = self._rebind({})
         except ForeshapeError:  # code that runs on numbers need not run on symbols
-            return Explainer(self.inference)
+            return None
+        answers = (substitute_in(guard.condition, self.inference.sizes) for guard in unbound.guards)
+        return None if any(answer is False for answer in answers) else unbound
 
     def __repr__(self) -> str:
         from foreshape.analyses.unknowns import exact_count
@@ -124,6 +130,7 @@ class Result(Costing, Sharding, Mapping[str, Type]):
         for role, names in (("input", list(graph.inputs)), ("output", graph.outputs)):
             lines += [f"  {role} {name}: {types[name]}" for name in names[:MAX_SHOWN]]
             lines += [f"  ... and {len(names) - MAX_SHOWN} more {role}s"] if len(names) > MAX_SHOWN else []
+        lines += [f"  guard {each}" for each in self.guards[:MAX_SHOWN]]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

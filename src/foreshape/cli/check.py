@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from foreshape.cli import records
 from foreshape.cli.options import Request, model_options
-from foreshape.cli.output import list_assumptions, listing, print_json, say, table
+from foreshape.cli.output import GUARDS, list_assumptions, listing, print_json, say, show_conditions
 
 if TYPE_CHECKING:
     from foreshape.analyses.check import Check
     from foreshape.api.result import Result
-    from foreshape.dims import Requirement
 
 
 @click.command("check")
@@ -39,25 +37,17 @@ def _show(request: Request, result: Result, found: Check) -> None:
 
     say(found.verdict, bold=True, fg={True: "green", False: "red", None: "yellow"}[found.runs])
     listing(found.faults, title="Faults", limit=len(found.faults))
-    _show_conditions("Requirements not met", found.broken)
+    show_conditions("Requirements not met", found.broken)
     listing([format_sizes(sizes) for sizes in found.nearest], title="Nearest sizes that work")
-    _show_conditions("Requirements", found.requirements)
-    _show_conditions("Guards: the code takes another path at other sizes", found.guards)
-    _show_conditions("Undecided, since no input size settles them", found.undecided)
+    show_conditions("Requirements", found.requirements)
+    show_conditions(GUARDS, found.guards)
+    show_conditions("Undecided, since no input size settles them", found.undecided)
     shown = {size.name for each in found.undecided for size in each.condition.symbols}
     for unknown in (each for each in result.unknowns if str(each.symbol) in shown):
         say(f"    {unknown.symbol}: {unknown.cause}")
     listing(found.unchecked, title="Not checked")
     listing(found.stale, title="Stale declarations")
     list_assumptions(found.assumptions, given=request.assume)
-
-
-def _show_conditions(title: str, requirements: Sequence[Requirement]) -> None:
-    rows = [
-        (each.condition, f"{each.node.label} ({each.node.call.name})" if each.node else each.reason)
-        for each in requirements
-    ]
-    table(rows, title=title)
 
 
 def _record(request: Request, found: Check) -> dict[str, Any]:

@@ -10,8 +10,18 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 
 from foreshape.cli import records
+from foreshape.cli.layers import DEFAULT_DEPTH, layer_records, show_layers
 from foreshape.cli.options import Request, model_options
-from foreshape.cli.output import counted, heading, list_assumptions, listing, print_json, say, table
+from foreshape.cli.output import (
+    GUARDS,
+    counted,
+    heading,
+    list_assumptions,
+    print_json,
+    say,
+    show_conditions,
+    table,
+)
 from foreshape.errors import ModelError, UsageError
 
 if TYPE_CHECKING:
@@ -28,10 +38,19 @@ MAX_ELEMENTS: Final = 8  # of a value that is shown
 )
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the model, fully annotated.")
 @click.option("--keep-output-names", is_flag=True, help="With -o, keep the names that output sizes have.")
-def command(request: Request, globs: Sequence[str], output: Path | None, keep_output_names: bool) -> None:
+@click.option(
+    "--depth",
+    default=DEFAULT_DEPTH,
+    type=click.IntRange(0),
+    metavar="N",
+    help="How deep the table of layers goes.",
+)
+def command(
+    request: Request, globs: Sequence[str], output: Path | None, keep_output_names: bool, depth: int
+) -> None:
     """Work out the dtype and shape of every tensor of MODEL.
 
-    MODEL is an ONNX file, or package.module:factory for a PyTorch module.
+    MODEL is an ONNX or .pt2 file, or package.module:factory for a PyTorch module.
     """
     from foreshape.analyses.lookup import matching
     from foreshape.api.infer import is_factory
@@ -51,12 +70,12 @@ def command(request: Request, globs: Sequence[str], output: Path | None, keep_ou
     if request.as_json:
         print_json(_record(request, result, names if globs else result.inference.graph.producers))
         return
-    _show(request, result, names)
+    _show(request, result, names, depth)
     if output:
         say(f"Wrote {output}.")
 
 
-def _show(request: Request, result: Result, names: list[str]) -> None:
+def _show(request: Request, result: Result, names: list[str], depth: int) -> None:
     from foreshape.analyses.unknowns import exact_count, find_losses, resting_on, unruled_operators
 
     inference = result.inference
@@ -64,6 +83,7 @@ def _show(request: Request, result: Result, names: list[str]) -> None:
     defaults = set(graph.defaults)
     table(((name, result[name]) for name in graph.inputs if name not in defaults), title="Inputs")
     table(((name, _with_value(result, name)) for name in graph.outputs), title="Outputs")
+    show_layers(inference, depth)
     table(((name, _with_value(result, name), _maker(result, name)) for name in names), title="Tensors")
     exact, total = exact_count(inference), len(graph.producers)
     say(f"{exact:,} of {counted(total, 'tensor')} exact.", fg="green" if exact == total else "yellow")
@@ -75,7 +95,7 @@ def _show(request: Request, result: Result, names: list[str]) -> None:
     ]
     table(rows, title="Operators with no rule (add one with --plugin)")
     list_assumptions(result.assumptions)
-    listing(result.guards, title="Guards: the code takes another path at other sizes")
+    show_conditions(GUARDS, result.guards)
     if (frozen := _exact_if_frozen(request, result)) is not None:
         subject = "is an input too" if len(defaults) == 1 else "are inputs too"
         gain = f"With --freeze, {frozen:,} of {total:,} are exact."
@@ -150,4 +170,5 @@ def _record(request: Request, result: Result, names: Iterable[str]) -> dict[str,
         },
         "assumptions": [records.of_assumption(each) for each in result.assumptions],
         "guards": [records.of_requirement(each) for each in result.guards],
+        **layer_records(inference),
     }

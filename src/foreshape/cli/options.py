@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 
 import click
 
@@ -15,6 +16,10 @@ from foreshape.errors import UsageError
 if TYPE_CHECKING:
     from foreshape.api.result import Result
 
+_Command: TypeAlias = Callable[..., None]
+_Decorator: TypeAlias = Callable[[_Command], _Command]
+
+_FLAGS: Final = {"true": "True", "false": "False"}
 _TOKENS: Final = re.compile(r"`[^`]*`|.", re.DOTALL)
 _SPACE_BETWEEN_PAIRS: Final = re.compile(r"(=\s*\d+|\])\s+(?=[^\W\d][\w.:/]*\s*=)")
 
@@ -28,64 +33,86 @@ class Request(NamedTuple):
     assume: Sequence[str]
     freeze: bool
     as_json: bool
+    train: str | bool = False
+    hints: dict[str, Any] | None = None
+    values: dict[str, Any] | None = None
 
     def infer(self, *, strict: bool = True) -> Result:
         from foreshape.api.infer import infer
 
-        return infer(
-            self.model,
-            dims=self.dims,
-            inputs=self.inputs,
-            assume=self.assume,
-            freeze=self.freeze,
-            strict=strict,
-        )
+        options = self._asdict()
+        del options["as_json"]
+        return infer(**options, strict=strict)
 
 
-_PARAMETERS: Final = [
+def _pairs(name: str, metavar: str, parse: Callable[[Sequence[str], str], object], help: str) -> _Decorator:
+    """An option that takes NAME=VALUE pairs, and whose field in Request is its plural."""
+    return click.option(
+        name, f"{name.lstrip('-')}s", multiple=True, metavar=metavar, help=help,
+        callback=lambda _context, _parameter, texts: parse(texts, name),
+    )  # fmt: skip
+
+
+def parse_dims(texts: Iterable[str], option: str = "--dim") -> dict[str, int | str]:
+    pairs = parse_pairs(texts, option, "batch=1,seq=7")
+    return {name: int(size) if re.fullmatch(r"[+-]?\d{1,30}", size) else size for name, size in pairs.items()}
+
+
+def _parse_inputs(texts: Iterable[str], option: str) -> dict[str, str]:
+    return parse_pairs(texts, option, "x=float32[batch,3]")
+
+
+def _parse_values(texts: Iterable[str], option: str) -> dict[str, Any]:
+    pairs = parse_pairs(texts, option, "model.py:42=True")
+    try:
+        return {line: ast.literal_eval(_FLAGS.get(text.lower(), text)) for line, text in pairs.items()}
+    except (ValueError, SyntaxError):
+        given = " and ".join(pairs.values())
+        raise UsageError(f"{option} takes True, False, a number or a list of them, not {given}") from None
+
+
+plugin_option: Final = click.option(
+    "--plugin", "plugins", multiple=True, metavar="FILE", type=click.Path(path_type=Path),
+    help="Run a Python file that adds operators.",
+)  # fmt: skip
+json_option: Final = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_FOR_ANY_MODEL: Final[list[_Decorator]] = [
     click.argument("model"),
-    click.option("--dim", "dims", multiple=True, metavar="NAME=N", help="Bind input sizes: batch=1,seq=7."),
-    click.option(
-        "--input",
-        "inputs",
-        multiple=True,
-        metavar="NAME=TYPE",
-        help='Set the type of an input: "x=float32[batch,3,224,224]".',
-    ),
+    _pairs("--dim", "NAME=N", parse_dims, "Bind input sizes: batch=1,seq=7."),
+    _pairs("--input", "NAME=TYPE", _parse_inputs, 'Set the type of an input: "x=float32[batch,3,224,224]".'),
     click.option("--assume", multiple=True, metavar="CONDITION", help='Take as true: "h % 32 == 0".'),
     click.option("--freeze", is_flag=True, help="Make constants of initializers that are inputs too."),
-    click.option(
-        "--plugin",
-        "plugins",
-        multiple=True,
-        metavar="FILE",
-        type=click.Path(path_type=Path),
-        help="Run a Python file that adds operators.",
-    ),
-    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+    plugin_option,
+    json_option,
 ]
+_FOR_CODE: Final[list[_Decorator]] = [
+    click.option(
+        "--train", is_flag=False, flag_value="adamw", metavar="[OPTIMIZER]",
+        help="Infer a training step of a module: adamw, adam, sgd, momentum or none.",
+    ),
+    _pairs("--hint", "NAME=N", parse_dims, "The size that a branch in a module's code follows."),
+    _pairs("--value", "FILE:LINE=VALUE", _parse_values, "Answer a module's read of data: model.py:42=True."),
+]  # fmt: skip
 
 
-def model_options(function: Callable[..., None]) -> Callable[..., None]:
+def model_options(function: _Command) -> _Command:
     """Put it directly under `@click.command`. The function takes a Request, then its own options."""
+    return _with_request(function, [*_FOR_ANY_MODEL, *_FOR_CODE])
 
+
+def onnx_options(function: _Command) -> _Command:
+    """`model_options`, for a command that takes only ONNX models."""
+    return _with_request(function, _FOR_ANY_MODEL)
+
+
+def _with_request(function: _Command, parameters: list[_Decorator]) -> _Command:
     @wraps(function)
-    def run(
-        model: str,
-        dims: Sequence[str],
-        inputs: Sequence[str],
-        assume: Sequence[str],
-        freeze: bool,
-        plugins: Sequence[Path],
-        as_json: bool,
-        **others: Any,
-    ) -> None:
-        types = parse_pairs(inputs, "--input", "x=float32[batch,3]")
-        request = Request(model, parse_dims(dims), types, assume, freeze, as_json)
+    def run(plugins: Sequence[Path], **given: Any) -> None:
+        request = Request(**{name: given.pop(name) for name in Request._fields if name in given})
         load_plugins(plugins)
-        function(request, **others)
+        function(request, **given)
 
-    for parameter in reversed(_PARAMETERS):
+    for parameter in reversed(parameters):
         parameter(run)
     return run
 
@@ -95,11 +122,6 @@ def load_plugins(paths: Iterable[Path]) -> None:
         from foreshape.api.plugins import load_plugin
 
         load_plugin(path)
-
-
-def parse_dims(texts: Iterable[str], option: str = "--dim") -> dict[str, int | str]:
-    pairs = parse_pairs(texts, option, "batch=1,seq=7")
-    return {name: int(size) if re.fullmatch(r"[+-]?\d{1,30}", size) else size for name, size in pairs.items()}
 
 
 def parse_pairs(texts: Iterable[str], option: str, example: str) -> dict[str, str]:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 
 if TYPE_CHECKING:
-    from foreshape.dims import Assumption
+    from foreshape.dims import Assumption, Requirement
 
+GUARDS: Final = "Guards: the code takes another path at other sizes"
 GAP: Final = 2  # spaces between columns, and before a row
 MAX_PADDING: Final = 60  # one long cell does not push a whole column aside
 MAX_LISTED: Final = 10
@@ -65,6 +66,17 @@ def listing(items: Sequence[object], *, title: str, limit: int = MAX_LISTED) -> 
         say(indent(str(item), " " * GAP))
     if len(items) > limit:
         say(f"{' ' * GAP}... and {len(items) - limit:,} more, which --json lists")
+
+
+def show_conditions(title: str, requirements: Iterable[Requirement]) -> None:
+    table(((each.condition, _source_of(each)) for each in requirements), title=title)
+
+
+def _source_of(requirement: Requirement) -> str:
+    node = requirement.node
+    if node is None:
+        return requirement.reason
+    return f"{node.label} ({node.call.name})" + (f", at {node.location}" if node.location else "")
 
 
 def list_assumptions(assumptions: Iterable[Assumption], given: Iterable[str] = ()) -> None:

@@ -28,7 +28,8 @@ def of_type(each: Type) -> Record:
 
 
 def of_node(node: Node | None) -> Record:
-    return {"node": node and node.label, "operator": node and node.call.name}
+    record: Record = {"node": node and node.label, "operator": node and node.call.name}
+    return record | {"module": node.module, "location": node.location} if node and node.location else record
 
 
 def of_requirement(requirement: Requirement) -> Record:

@@ -71,7 +71,7 @@ def _write_nodes(proto: GraphProto | FunctionProto, graph: ir.Graph | ir.Functio
 
 def _write_attribute(proto: AttributeProto, attribute: ir.Attr) -> None:
     if attribute.is_ref():
-        serde.serialize_reference_attribute_into(proto, attribute)  # type: ignore[arg-type]
+        serde.serialize_reference_attribute_into(proto, attribute)
     elif attribute.type == ir.AttributeType.GRAPH:
         proto.name, proto.type = attribute.name, AttributeProto.GRAPH
         _write_graph(proto.g, attribute.value)

@@ -134,7 +134,8 @@ def with_elements(tensor: TensorProto) -> TensorProto:
     """The tensor itself; or if it was left in its file, a copy that holds its elements."""
     if not is_left_in_file(tensor):
         return tensor
-    return TensorProto.FromString(b"".join(_chunks(_unmarked(tensor))))
+    whole: TensorProto = TensorProto.FromString(b"".join(_chunks(_unmarked(tensor))))
+    return whole
 
 
 def with_weights(model: ModelProto) -> ModelProto:
