@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from foreshape import registry
-from foreshape.cli.options import load_plugins
+from foreshape.cli.options import json_option, load_plugins, plugin_option
 from foreshape.cli.output import counted, print_json, say, table
 from foreshape.errors import UsageError
 
@@ -20,15 +20,8 @@ from foreshape.errors import UsageError
 @click.command("ops")
 @click.argument("patterns", metavar="[PATTERN]...", nargs=-1)
 @click.option("--torch", "of_torch", is_flag=True, help="List PyTorch's operators in place of ONNX's.")
-@click.option(
-    "--plugin",
-    "plugins",
-    multiple=True,
-    metavar="FILE",
-    type=click.Path(path_type=Path),
-    help="Run a Python file that adds operators.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@plugin_option
+@json_option
 def command(patterns: Sequence[str], of_torch: bool, plugins: Sequence[Path], as_json: bool) -> None:
     """List the operators that have a rule, or those that a PATTERN matches.
 
