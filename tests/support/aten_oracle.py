@@ -1,20 +1,21 @@
 """Hold ATen rules against PyTorch's kernels: record real calls, and infer each again from types alone."""
 
 import random
+import re
 import warnings
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from foreshape.dims import Expr, Run, substitute, substitute_in, symbol
 from foreshape.errors import ShapeError, Undecided
-from foreshape.rules.strides import laid, strides_of
+from foreshape.rules.strides import is_packed, laid, packed, strides_of
 from foreshape.rules.values import span_of
 from foreshape.torch.calls import has_rule, infer_aten
 from foreshape.torch.dtypes import DTYPE_OF, TORCH_DTYPE_OF
+from foreshape.torch.program.records import solve
 from foreshape.types import FLOATS, MAX_CARRIED, Tensor
 from foreshape.types.tensor import is_ordinary
 
@@ -44,13 +45,39 @@ def type_of(tensor):
     return laid(Tensor(dtype, tensor.shape, value, span=span), tensor.stride())
 
 
+def tree_map_only(kind, convert, tree):
+    """As pytree's, which is ten times slower."""
+    if isinstance(tree, kind):
+        return convert(tree)
+    if isinstance(tree, dict):
+        return {key: tree_map_only(kind, convert, each) for key, each in tree.items()}
+    if isinstance(tree, list | tuple) and not hasattr(tree, "_fields"):
+        return (list if isinstance(tree, list) else tuple)(
+            tree_map_only(kind, convert, each) for each in tree
+        )
+    return tree
+
+
+def tree_leaves(tree):
+    if isinstance(tree, dict):
+        return tree_leaves(list(tree.values()))
+    if isinstance(tree, list | tuple) and not hasattr(tree, "_fields"):
+        return [leaf for each in tree for leaf in tree_leaves(each)]
+    return [tree]
+
+
 def each_type(convert, tree):
     return tree_map_only(Tensor, convert, tree)
 
 
 def _is_plain(leaf):
     if isinstance(leaf, torch.Tensor):
-        return leaf.layout == torch.strided and leaf.dtype in DTYPE_OF and not leaf.is_nested and not leaf.is_meta
+        return (
+            leaf.layout == torch.strided
+            and leaf.dtype in DTYPE_OF
+            and not leaf.is_nested
+            and not leaf.is_meta
+        )
     return not isinstance(leaf, torch.layout) or leaf == torch.strided
 
 
@@ -61,12 +88,14 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.calls = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
     def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if not has_rule(overload) or not all(map(_is_plain, tree_leaves((args, kwargs)))):
-            with self if torch.is_inference_mode_enabled() else nullcontext():
-                result = overload.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
-            return overload(*args, **kwargs) if result is NotImplemented else result
+        if not all(map(_is_plain, tree_leaves((args, kwargs)))):
+            return overload(*args, **kwargs)
         layout = tree_map_only(torch.Tensor, lambda t: (t.dtype, t.shape, t.stride()), (args, kwargs))
         key = (overload, repr(layout))
         if key in self.calls:
@@ -168,18 +197,26 @@ def _with_spans(x):
 
 
 def _symbolic(arguments, sizes, shared):
-    """Symbols for the sizes of contiguous tensors: one for each distinct size if `shared`, else for each axis."""
+    """Symbols for the sizes of gapless tensors: one for each distinct size if `shared`, else for each axis."""
 
     def name(size):
         label = f"n{size}" if shared else f"s{len(sizes)}"
         sizes[label] = size
         return symbol(label)
 
-    return each_type(lambda x: Tensor(x.dtype, map(name, x.shape)) if x.strides is None else x, arguments)
+    def convert(x):
+        if not is_packed(x):
+            return x
+        shape = tuple(map(name, x.shape))
+        order = sorted(range(x.rank), key=strides_of(x).__getitem__)
+        return laid(Tensor(x.dtype, shape), x.strides and packed(shape, order))
+
+    return each_type(convert, arguments)
 
 
 def _differences(found, real, run, sizes):
     """Yields (kind, text). An unknown takes the real size, which must then satisfy its bounds."""
+    is_symbolic = bool(sizes)
     for ours, theirs in zip(found, real):
         if not isinstance(ours, Tensor):
             if isinstance(ours, Expr):
@@ -191,13 +228,14 @@ def _differences(found, real, run, sizes):
             yield "shape", f"gives {ours}"
             continue
         for size, number in zip(ours.shape, theirs.shape):
-            if str(size) in run.unknowns:
-                low, high = run.facts.bounds(size)
-                sizes.setdefault(str(size), number if low <= number <= high else -1)
+            for name, value in solve([(size, number)]).items():
+                if name in run.unknowns:
+                    low, high = run.facts.bounds(run.unknowns[name].symbol)
+                    sizes.setdefault(name, value if low <= value <= high else -1)
         if tuple(substitute(size, sizes) for size in ours.shape) != theirs.shape:
             yield "shape", f"gives {ours} at {sizes}"
             continue
-        is_generic = not ours.is_symbolic or min(sizes.values()) > 1
+        is_generic = not is_symbolic or (min(sizes.values()) > 1 and not run.requirements)
         ours = ours.map(lambda size: substitute(size, sizes))
         if ours.value and theirs.value and ours.value != theirs.value:
             yield "value", f"gives {ours.value}, not {theirs.value}"
@@ -216,11 +254,14 @@ def _compare(call, arguments, sizes):
             return []
         except ShapeError as error:
             return [("refused", str(error))]
-        found, real = (tree_leaves(each, is_leaf=lambda x: hasattr(x, "_fields") and not isinstance(x[0], Tensor)) for each in (found, call.result))
+        if any("has no rule" in each for each in run.assumptions):
+            return []
+        found, real = tree_leaves(found), tree_leaves(call.result)
         if len(found) != len(real):
             return [("shape", f"gives {found}")]
         faults = list(_differences(found, real, run, sizes))
         broken = [each for each in run.requirements if substitute_in(each.condition, sizes) is False]
+    faults = [each for each in faults if each[0] != "strides" or has_rule(call.overload)]  # PyTorch's own
     return faults + [("refused", f"requires {each.condition} at {sizes}: {each.reason}") for each in broken]
 
 
@@ -231,13 +272,20 @@ def disagreements(call):
         try:
             with Run():
                 infer_aten(call.overload, *arguments)
-        except ShapeError:
+        except (ShapeError, Undecided):
             return []
         return [("accepted", "accepts it")] if fake_tensors_reject(call) else []
     faults = _compare(call, arguments, {})
     for convert in (_with_spans, _without_values):
         faults = faults or _compare(call, each_type(convert, arguments), {})
+    is_empty = any(type(x) is Tensor and x.count == 0 for x in tree_leaves(arguments))
     for shared in (True, False):
         sizes = {}
-        faults = faults or _compare(call, _symbolic(arguments, sizes, shared), sizes)
+        found = _compare(call, _symbolic(arguments, sizes, shared), sizes)
+        # Kernels skip their checks of dtypes on empty tensors, and such calls are outside the promise.
+        faults = faults or [
+            each
+            for each in found
+            if not (is_empty and re.search(r"int\d|bool|have rank", each[1]) and each[0] == "refused")
+        ]
     return faults

@@ -1,6 +1,7 @@
 """How elements lie in memory, as far as it decides whether a view exists.
 
-A tensor has no strides of its own exactly when it is contiguous. The stride of an axis of size 1 means nothing.
+A tensor has no strides of its own exactly when it is contiguous. The stride of an axis of size 1 addresses
+nothing, but kernels do look at it when they choose a layout.
 """
 
 from collections.abc import Iterable, Sequence
@@ -59,11 +60,17 @@ def laid_like(x: Tensor, models: Sequence[Tensor]) -> Tensor:
     for model in models:
         if model.strides is not None:
             layouts = tuple([(each.dims, strides_of(each)) for each in models])
-            return laid(x, packed(x.dims, _common_order(x.dims, layouts)))
+            return laid(x, _strides_like(x.dims, layouts))
     return x if x.strides is None else laid(x, None)
 
 
 @lru_cache(4096)
+def _strides_like(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...]) -> Shape:
+    strides = packed(shape, _common_order(shape, layouts))
+    is_image = len(shape) in (4, 5) and agree(shape, strides, channels_last(shape))
+    return channels_last(shape) if is_image else strides
+
+
 def _common_order(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...]) -> list[int]:
     """The axes from the innermost out. The first layout that tells two axes apart decides between them."""
     rank = len(shape)
@@ -71,11 +78,13 @@ def _common_order(shape: Shape, layouts: tuple[tuple[Shape, Shape], ...]) -> lis
         [0] * (rank - len(own)) + [0 if size == 1 else magnitude(step) for size, step in zip(own, strides)]
         for own, strides in layouts
     ]
+    longer = list(map(magnitude, shape))
     order = [axis for axis in reversed(range(rank)) if shape[axis] != 1]
     for place in range(1, len(order)):
         for earlier in reversed(range(place)):
             a, b = order[earlier], order[place]
-            gap = next((row[a] - row[b] for row in steps if row[a] and row[b] and row[a] != row[b]), 0)
+            gaps = [row[a] - row[b] or longer[a] > longer[b] for row in steps if row[a] and row[b]]
+            gap = next(filter(None, gaps), 0)
             if gap < 0:
                 break
             if gap > 0:
@@ -103,7 +112,7 @@ def overlaps(x: Tensor) -> bool:
 
 
 def view_strides(x: Tensor, target: Shape) -> tuple[Shape | None, bool | Condition]:
-    """Strides that show `x` under another shape, and True; or None, and what must hold for there to be any."""
+    """Strides that show `x` under another shape, and True; or None, and what must hold for any to exist."""
     if x.strides is None:
         return None, True
     axes = [(size, step) for size, step in zip(x.dims, x.strides) if size != 1]

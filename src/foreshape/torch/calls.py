@@ -7,18 +7,19 @@ Tensors are Tensors; a SymInt is a Dim, a SymFloat a Real and a SymBool a condit
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Final
 
 from torch._ops import OpOverload
 
 from foreshape.dims import Dim, Expr, simplify
+from foreshape.errors import ForeshapeError, Undecided, UsageError
 from foreshape.graph import Call
 from foreshape.registry import Operator
 from foreshape.torch.devices import output_device, placed
-from foreshape.torch.fallback import NoRule, ask_meta_kernel
 from foreshape.torch.numbers import boxed, unboxed
-from foreshape.torch.signatures import Aliasing, Signature, signature_of
+from foreshape.torch.signatures import Aliasing, NoRule, Signature, signature_of
 from foreshape.torch.variants import operator_of, run_rule
 from foreshape.types import Tensor, Type
 
@@ -51,7 +52,7 @@ def infer_aten(overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
     """
     signature = signature_of(overload)
     whole, keywords = signature.complete(args, kwargs)
-    operator = operator_of(overload) or _stand_in(overload)
+    operator = _operator(overload)
     return _answer(operator, signature, whole, keywords, tensors_in((*whole, *keywords.values())))
 
 
@@ -67,10 +68,44 @@ def _answer(
     return placed(run_rule(operator, args, kwargs), device)
 
 
+def _operator(overload: OpOverload) -> Operator:
+    found = operator_of(overload)
+    if found is None:
+        return _stand_in(overload)
+    return found if found.name.startswith("aten::") else _checked(overload, found)
+
+
+@lru_cache(1024)
+def _checked(overload: OpOverload, custom: Operator) -> Operator:
+    """A user's rule, held to the schema. Where it has no answer, PyTorch is asked."""
+    returns, culprit = signature_of(overload).returns, f"the rule for {custom.name}, at {custom.place},"
+
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = run_rule(custom, args, kwargs)
+        except Undecided:
+            return _stand_in(overload).rule(*args, **kwargs)
+        except ForeshapeError:
+            raise
+        except Exception as error:
+            raise UsageError(f"{culprit} raised {type(error).__name__} on {list(args)}: {error}") from error
+        if set(returns) != {"Tensor"}:
+            return result
+        outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
+        if len(outputs) != len(returns) or any(type(each) is not Tensor for each in outputs):
+            raise UsageError(f"{culprit} must return {len(returns)} Tensors, and returned {result!r}")
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    return replace(custom, rule=rule, origin=custom.place)
+
+
 @lru_cache(1024)
 def _stand_in(overload: OpOverload) -> Operator:
+    from foreshape.torch.fallback import ask_pytorch  # it uses the dry run's SymInts, which use this module
+
+    name = signature_of(overload).name
     return Operator(
-        signature_of(overload).name, lambda *args, **kwargs: ask_meta_kernel(overload, args, kwargs)
+        name, lambda *args, **kwargs: ask_pytorch(infer_aten, overload, args, kwargs), random=True
     )
 
 
@@ -152,4 +187,4 @@ def aten_call(
         output_count = len(flat_outputs(infer_aten(overload, args, kwargs)))
     whole = signature_of(overload).complete(args, kwargs)
     template = _converted(*whole, lambda given: TENSOR if type(given) is Tensor else given)
-    return AtenCall(overload, operator_of(overload) or _stand_in(overload), template, output_count)
+    return AtenCall(overload, _operator(overload), template, output_count)

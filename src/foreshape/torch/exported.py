@@ -33,7 +33,9 @@ def read_exported(exported: torch.export.ExportedProgram) -> Graph:
         program.labels = _labels(
             [step.meta["val"] for step in steps[: len(signature.input_specs)] if step.name in program.inputs]
         )
-    return build_graph(program)
+    graph = build_graph(program)
+    graph.program = exported
+    return graph
 
 
 def _ends(allowed: Any) -> tuple[int | None, int | None]:

@@ -1,78 +1,162 @@
-"""For an operator with no rule, ask its own meta kernel."""
+"""For an operator with no rule, run its own decomposition or meta kernel on tensors with no data.
 
-from typing import Any
+The operators that it calls in turn are answered by our rules, so formulas pass through it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, Final
 
 import torch
+from torch._decomp import decomposition_table, meta_table
+from torch._library import fake_impl, simple_registry
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from foreshape.dims import Dim, Expr, assume, bounds, substitute, unknown
-from foreshape.errors import ShapeError, Undecided
-from foreshape.rules.strides import laid, strides_of
-from foreshape.torch.dtypes import DTYPE_OF, TORCH_DTYPE_OF
-from foreshape.torch.signatures import signature_of
-from foreshape.types import Tensor
+from foreshape.dims import AnyOf, Comparison, Dim, Expr, assume, bounds, substitute, unknown
+from foreshape.errors import ForeshapeError, ShapeError
+from foreshape.rules.strides import laid_like
+from foreshape.torch.meta import from_meta, is_symbolic, symbolic_sizes, to_meta
+from foreshape.torch.signatures import NoRule, signature_of
+from foreshape.types import Real, Tensor
 
-_SAMPLE = 64
+Infer = Callable[[OpOverload, Any, Any], Any]
+
+_SAMPLE: Final = 64
+_REFUSALS: Final = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
+_LACKS: Final = (
+    "meta",
+    "fake",
+    "data-dep",
+    "symbolic",
+    "symint",
+    "internal assert",
+)  # in the words of an error
+_OPEN: ContextVar[tuple[OpOverload, ...]] = ContextVar("foreshape_decomposing", default=())
 
 
-class NoRule(Undecided):
-    """An operator has no rule, and its meta kernel cannot stand in."""
-
-
-def ask_meta_kernel(overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """With symbolic sizes the kernel sees a sample, which gives dtypes and ranks; the sizes are unknowns."""
+def ask_pytorch(infer: Infer, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    has_formulas = is_symbolic((args, [*kwargs.values()]))
+    failures = []
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        for kernel in _kernels(overload, has_formulas):
+            try:
+                return _run(infer, overload, kernel, args, kwargs)
+            except ShapeError:
+                raise
+            except Exception as error:  # with formulas for sizes, code may fail in any way
+                failures.append(error)
+        if has_formulas:
+            with suppress(ForeshapeError):
+                return _from_sample(infer, overload, args, kwargs)
+    reason = str(failures[0]).partition("\n")[0]
+    if _is_refusal(failures[0]):
+        raise ShapeError(reason) from None
     name = signature_of(overload).name
-    sampled: list[Expr] = []
+    raise NoRule(f"{name} has no rule, and its meta kernel gives no answer: {reason}") from None
 
-    def number(size: Dim) -> Any:
-        if isinstance(size, int):
-            return size
-        sampled.append(size)
-        return substitute(size, {each.name: _sample(each.expr) for each in size.symbols})
 
-    def to_meta(given: Any) -> Any:
-        if type(given) is Tensor:
-            shape, strides = [*map(number, given.dims)], [*map(number, strides_of(given))]
-            return torch.empty_strided(shape, strides, dtype=TORCH_DTYPE_OF[given.dtype], device="meta")
+def _is_refusal(error: Exception) -> bool:
+    """Whether the call is at fault, and not the lack of data, of a kernel, or of support for formulas."""
+    is_lack = isinstance(error, NotImplementedError) or any(word in str(error).lower() for word in _LACKS)
+    return isinstance(error, _REFUSALS) and not is_lack
+
+
+def _kernels(overload: OpOverload, has_formulas: bool) -> list[Any]:
+    """What to try. Much of PyTorch's C++ takes only numbers, but it is closer to the real kernels."""
+    if overload in _OPEN.get():  # its decomposition has led back to it
+        return [overload]
+    fake = simple_registry.singleton.find(overload.name()).fake_impl.kernel
+    first = fake or (overload.decompose if overload._can_decompose() else None)
+    in_python = [meta_table.get(overload), decomposition_table.get(overload)] if has_formulas else []
+    return [*filter(None, (first, *in_python)), *([] if first else [overload])]
+
+
+def _run(
+    infer: Infer, overload: OpOverload, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    token = _OPEN.set((*_OPEN.get(), overload))
+    try:
+        with symbolic_sizes():
+            given, keywords = to_meta(args), {name: to_meta(each) for name, each in kwargs.items()}
+            if "device" in keywords:
+                keywords["device"] = torch.device("meta")
+            if kernel is overload:
+                return from_meta(overload(*given, **keywords))
+            with fake_impl.set_ctx_getter(lambda: _Context(overload)), _ByRules(infer):
+                result = kernel(*given, **keywords)
+            return from_meta(result)
+    finally:
+        _OPEN.reset(token)
+
+
+def _from_sample(infer: Infer, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A sample gives dtypes and ranks. It cannot give a formula, so every size is unknown."""
+    name = signature_of(overload).name
+
+    def sampled(given: Any) -> Any:
+        if type(given) in (Comparison, AnyOf, Real):
+            raise NoRule(f"{name} has no rule, and takes {given}")
         if type(given) in (list, tuple):
-            return [to_meta(each) for each in given]
-        return number(given) if type(given) is Expr else given
+            return list(map(sampled, given))
+        return (
+            given.map(_sample) if type(given) is Tensor else _sample(given) if type(given) is Expr else given
+        )
 
-    def from_meta(found: Any) -> Any:
-        if isinstance(found, list | tuple):
-            return (list if isinstance(found, list) else tuple)(map(from_meta, found))
-        if not isinstance(found, torch.Tensor):
-            if sampled and found is not None:
-                raise NoRule(f"{name} has no rule, and its result may depend on a symbolic size")
-            return found
-        if found.dtype not in DTYPE_OF or found.layout != torch.strided:
-            raise NoRule(f"{name} has no rule, and makes a tensor of {found.dtype}, {found.layout}")
-        if not sampled:
-            return laid(Tensor(DTYPE_OF[found.dtype], found.shape), found.stride())
-        assume(f"{name} has no rule, and gives the same ranks and dtypes at all sizes")
-        return Tensor(DTYPE_OF[found.dtype], [unknown(f"{name} has no rule") for _ in found.shape])
+    def widened(found: Any) -> Any:
+        if type(found) in (list, tuple):
+            return type(found)(map(widened, found))
+        if found is not None and type(found) is not Tensor:
+            raise NoRule(f"{name} has no rule, and its result may depend on a symbolic size")
+        if found is None:
+            return None
+        return laid_like(Tensor(found.dtype, [unknown(f"{name} has no rule") for _ in found.dims]), (found,))
 
-    with _disable_current_modes(), torch._C._DisableAutocast():
-        keywords = {key: torch.device("meta") if key == "device" else to_meta(v) for key, v in kwargs.items()}
-        try:
-            found = overload(*map(to_meta, args), **keywords)
-        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-            reason = str(error).partition("\n")[0]
-            if sampled or _is_beyond_meta(error):
-                raise NoRule(f"{name} has no rule, and its meta kernel gives no answer: {reason}") from None
-            raise ShapeError(reason) from None
-        return from_meta(found)
-
-
-def _sample(size: Expr) -> int:
-    low, high = bounds(size)
-    return int(min(max(_SAMPLE, low), high))
-
-
-def _is_beyond_meta(error: Exception) -> bool:
-    """Whether it is the lack of data or of a kernel that stopped it, and not a fault of the call."""
-    text = str(error).lower()
-    return isinstance(error, NotImplementedError) or any(
-        word in text for word in ("meta", "fake", "data-dep")
+    result = widened(
+        ask_pytorch(infer, overload, sampled(args), {key: sampled(each) for key, each in kwargs.items()})
     )
+    assume(f"{name} has no rule, and gives the same ranks and dtypes at all sizes")
+    return result
+
+
+def _sample(size: Dim) -> Dim:
+    ranges = {} if isinstance(size, int) else {each.name: bounds(each.expr) for each in size.symbols}
+    return substitute(size, {name: int(min(max(_SAMPLE, low), high)) for name, (low, high) in ranges.items()})
+
+
+class _ByRules(TorchDispatchMode):
+    def __init__(self, infer: Infer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._infer = infer
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signature, kwargs = signature_of(func), kwargs or {}
+        if not torch._C._dispatch_has_kernel(func.name()):  # so C++ asks for sizes as numbers
+            raise NoRule(f"{signature.name} takes no formulas")
+        keywords = {name: from_meta(each) for name, each in kwargs.items()}
+        result = to_meta(self._infer(func, from_meta(args), keywords))
+        if not signature.aliasing.written or result is None:
+            return result
+        returned = list(result) if isinstance(result, tuple) else [result]
+        for position, source in enumerate(signature.aliasing.outputs):
+            if source in signature.aliasing.written:  # the caller goes on with the tensor that it passed
+                target = args[source] if source < len(args) else kwargs[signature.names[source]]
+                target.data, returned[position] = returned[position], target
+        return tuple(returned) if isinstance(result, tuple) else returned[0]
+
+
+class _Context:
+    """What `torch.library.get_ctx()` gives a fake kernel."""
+
+    def __init__(self, overload: OpOverload) -> None:
+        self._cause = f"it depends on the data that {signature_of(overload).name} is given"
+
+    def new_dynamic_size(self, *, min: Any = 0, max: Any = None) -> Any:
+        return to_meta(unknown(self._cause, low=from_meta(min), high=from_meta(max)))
+
+    create_unbacked_symint = new_dynamic_size

@@ -7,7 +7,7 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from foreshape.errors import UsageError
+from foreshape.errors import Undecided, UsageError
 
 _REQUIRED: Final = object()
 _ENUMS: Final[dict[str, dict[int, Any]]] = {  # schemas give these defaults as numbers
@@ -16,6 +16,10 @@ _ENUMS: Final[dict[str, dict[int, Any]]] = {  # schemas give these defaults as n
     "Layout": {0: torch.strided},
 }
 _UNDECLARED_VIEWS: Final = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+
+
+class NoRule(Undecided):
+    """An operator has no rule, and its meta kernel cannot stand in."""
 
 
 class Aliasing(NamedTuple):

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch._ops import OpOverload
 
 import foreshape.torch.ops  # noqa: F401
 from foreshape.dims import unify
+from foreshape.engine.entry_points import load_entry_points
 from foreshape.errors import ShapeError
 from foreshape.registry import Operator, Rule, lookup
 from foreshape.rules.elementwise import cast
@@ -18,14 +19,29 @@ from foreshape.torch.promotion import require_castable
 from foreshape.torch.signatures import Signature, signature_of
 from foreshape.types import Tensor
 
+_NEVER_CAST: Final = frozenset(  # to the dtype of `out`
+    f"aten::{name}.default"
+    for name in ("gather", "index_select", "take", "mm", "bmm", "addmm", "masked_select")
+)
 _Derive = Callable[[Operator, Signature, Signature], Rule]  # from the plain record, its signature and our own
 
 
 def operator_of(overload: OpOverload) -> Operator | None:
-    found = lookup(signature_of(overload).name)
-    if found is None and (origin := _origin(overload)) and (plain := operator_of(origin[0])):
-        return _derived(overload, plain)
-    return found
+    name = signature_of(overload).name
+    found = lookup(name)
+    if found is not None:
+        return found
+    if not name.startswith(("aten::", "prims::")):
+        return custom_operator(name)
+    origin = _origin(overload)
+    plain = origin and operator_of(origin[0])
+    return _derived(overload, plain) if plain else None
+
+
+def custom_operator(name: str) -> Operator | None:
+    """A user's rule may leave the overload out of its name, and then serves them all."""
+    load_entry_points()
+    return lookup(name) or lookup(name.rpartition(".")[0])
 
 
 def run_rule(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -58,6 +74,7 @@ def _origin(overload: OpOverload) -> tuple[OpOverload, _Derive] | None:
         derive = _with_out
     elif name.startswith("_foreach_"):
         name, derive = name.removeprefix("_foreach_"), _for_each
+        name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
         kinds = [kind.removeprefix("List[").removesuffix("]") for kind in kinds]
     elif name.startswith("__i"):
         name, derive = name.replace("__i", "__"), _in_place
@@ -67,7 +84,9 @@ def _origin(overload: OpOverload) -> tuple[OpOverload, _Derive] | None:
         name, derive = name.removesuffix("_copy"), _copying
     else:
         return None
-    return next(((each, derive) for each in _overloads(name) if _kinds(each) == kinds), None)
+    exact = [each for each in _overloads(name) if _kinds(each) == kinds]
+    longer = [each for each in _overloads(name) if derive is _for_each and _kinds(each) == [*kinds, "number"]]
+    return next(((each, derive) for each in exact + longer), None)
 
 
 def _overloads(name: str) -> Iterator[OpOverload]:
@@ -112,6 +131,8 @@ def _with_out(plain: Operator, theirs: Signature, own: Signature) -> Rule:
     def into(out: Any, result: Any) -> Any:
         if type(out) is not Tensor:
             return None  # a list, which is not returned
+        if out.dtype != result.dtype and theirs.name in _NEVER_CAST:
+            raise ShapeError(f"the result is {result}, and `out` is {out}")
         if out.shape == result.shape:
             return overwritten(out, result)
         require_castable(result.dtype, out.dtype)
@@ -131,11 +152,12 @@ def _for_each(plain: Operator, theirs: Signature, own: Signature) -> Rule:
         columns = [each if type(each) in (list, tuple) else [each] * count for each in args]
         if not count or any(len(column) != count for column in columns):
             raise ShapeError("the lists must have one length, which is not 0")
-        named = theirs.names[theirs.positional :]
-        results = [
-            run_rule(plain, row[: theirs.positional], dict(zip(named, row[theirs.positional :])) | kwargs)
-            for row in zip(*columns)
-        ]
+
+        @lru_cache(None, typed=True)  # an optimiser's lists repeat a few types
+        def one(*row: Any) -> Any:
+            return run_rule(plain, *theirs.complete((), dict(zip(theirs.names, row)) | kwargs))
+
+        results = list(map(one, *columns))
         return results if own.returns else None
 
     return rule

@@ -5,10 +5,10 @@ from typing import Any, Final, TypeAlias, TypeVar
 
 import torch
 
-from foreshape.dims import Dim, any_of, at_least, equal, require, unify
+from foreshape.dims import Dim, any_of, at_least, equal, require
 from foreshape.errors import ShapeError, Undecided
 from foreshape.registry import Rule, op
-from foreshape.rules.strides import agree, channels_last, laid, laid_like
+from foreshape.rules.strides import channels_last, is_packed, laid, laid_like, magnitude
 from foreshape.rules.values import normalize_axis
 from foreshape.torch.dtypes import INEXACT
 from foreshape.types import FLOATS, UNKNOWN_DTYPE, Shape, Tensor
@@ -65,12 +65,6 @@ def require_rank(x: Tensor, low: int, high: int | None = None, what: str = "the 
         raise ShapeError(f"{what} must have rank {wanted}, and is {x}")
 
 
-def require_shape(x: Tensor, shape: Sizes, what: str) -> None:
-    if x.shape != shape:
-        for size, wanted in zip(x.of_rank(len(shape), what), shape):
-            unify(size, wanted, f"{what} has the wrong shape")
-
-
 def require_positive(sizes: Iterable[Dim], reason: str, unless_empty: Sizes = ()) -> None:
     for size in sizes:
         if type(size) is not int or size < 1:
@@ -107,7 +101,8 @@ def fresh(x: Tensor, dtype: str | None = None) -> Tensor:
 def formatted(result: Tensor, model: Tensor, memory_format: Format) -> Tensor:
     """Laid out as a `memory_format` argument asks; by default, like the model."""
     if memory_format is None or memory_format == torch.preserve_format:
-        return laid_like(result, (model,))
+        is_copied = result.shape == model.shape and is_packed(model)
+        return laid(result, model.strides) if is_copied else laid_like(result, (model,))
     if memory_format == torch.contiguous_format:
         return laid(result, None)
     return laid(
@@ -117,10 +112,15 @@ def formatted(result: Tensor, model: Tensor, memory_format: Format) -> Tensor:
 
 def is_channels_last(x: Tensor) -> bool:
     """Whether kernels take it for an image with its channels innermost."""
-    if x.strides is None or x.rank not in (4, 5) or 0 in x.strides:
+    if x.strides is None or x.rank not in (4, 5) or 0 in x.dims or x.strides[1] == 0:
         return False
-    packed = laid_like(x, (x,)).strides
-    return packed is not None and agree(x.dims, packed, channels_last(x.dims))
+    least = 0
+    for axis in (1, *range(x.rank - 1, 1, -1), 0):
+        step = magnitude(x.strides[axis])
+        if step < least:
+            return False
+        least = step * magnitude(x.dims[axis])
+    return True
 
 
 def image(dtype: str, shape: Shape, *models: Tensor) -> Tensor:

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from foreshape.dims import equal, require
 from foreshape.errors import ShapeError
 from foreshape.rules.contraction import matmul_shape
 from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.matching import quotient
 from foreshape.rules.strides import laid, laid_like, packed, strides_of
 from foreshape.rules.values import with_size
 from foreshape.torch.ops.arguments import (
     aten,
     require_dtype,
     require_float,
-    require_positive,
     require_rank,
     same_dtype,
 )
@@ -26,8 +25,7 @@ def _for_each_head(x: Tensor, query: Tensor) -> Shape:
     require_rank(query, 3)
     heads, groups = query.dims[-3], x.dims[-3]
     if heads != groups:
-        require_positive([groups], "there must be a key and value head")
-        require(equal(heads % groups, 0), "the key and value heads must divide the query's", heads, groups)
+        quotient(heads, groups, "the key and value heads must divide the query's")
     return with_size(x.dims, x.rank - 3, heads)
 
 

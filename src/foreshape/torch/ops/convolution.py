@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from foreshape.dims import Dim, at_least, equal, product, require, unify
+from foreshape.dims import at_least, product, require
 from foreshape.errors import ShapeError
 from foreshape.rules import window
+from foreshape.rules.images import from_patches, patch_count
+from foreshape.rules.matching import matched
 from foreshape.rules.window import Window
 from foreshape.torch.ops.arguments import (
     Ints,
@@ -15,7 +17,6 @@ from foreshape.torch.ops.arguments import (
     per_axis,
     require_positive,
     require_rank,
-    require_shape,
     same_dtype,
 )
 from foreshape.torch.ops.views import squeeze, unsqueeze
@@ -111,32 +112,29 @@ def convolution_backward(
     grad: Tensor, x: Tensor, weight: Tensor, _: Sizes | None, *rest: Any
 ) -> tuple[Tensor | None, ...]:
     *settings, wanted = rest
-    require_shape(grad, convolution(x, weight, None, *settings).dims, "the gradient")
+    matched(grad, convolution(x, weight, None, *settings).dims, "the gradient")
     grads = [image(each.dtype, each.dims, x, weight) for each in (x, weight)]
     return masked([*grads, Tensor(grad.dtype, (grad.dims[1],))], wanted)
 
 
-def _patch_count(space: Sizes, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Dim:
-    if {len(each) for each in (space, kernel, dilation, padding, stride)} != {2}:
+def _patches(kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> list[Window]:
+    if {len(each) for each in (kernel, dilation, padding, stride)} != {2}:
         raise ShapeError("patches have two axes")
-    return product(
-        [each.count(size) for each, size in zip(windows_of(kernel, stride, padding, dilation), space)]
-    )
+    return windows_of(kernel, stride, padding, dilation)
 
 
 @aten("im2col")
 def im2col(x: Tensor, kernel: Ints, *settings: Ints) -> Tensor:
     require_rank(x, 3, 4)
     require_positive(x.dims[-3:], "only the batch may be empty")
-    count = _patch_count(x.dims[-2:], kernel, *settings)
+    count = patch_count(x.dims[-2:], _patches(kernel, *settings))
     return Tensor(x.dtype, (*x.dims[:-3], x.dims[-3] * product(kernel), count))
 
 
 @aten("col2im")
-def col2im(x: Tensor, space: Sizes, kernel: Ints, *settings: Ints) -> Tensor:
+def col2im(x: Tensor, space: Sizes, *settings: Ints) -> Tensor:
     require_rank(x, 2, 3)
     require_positive(x.dims[-2:], "only the batch may be empty")
-    unify(x.dims[-1], _patch_count(space, kernel, *settings), "the patches do not fill the output")
-    area = product(kernel)
-    require(equal(x.dims[-2] % area, 0), "the kernel's area must divide the rows", x.dims[-2], area)
-    return Tensor(x.dtype, (*x.dims[:-2], x.dims[-2] // area, *space))
+    if len(space) != 2:
+        raise ShapeError(f"the output size must have 2 items, and is {list(space)}")
+    return Tensor(x.dtype, from_patches(x.dims, space, _patches(*settings)))

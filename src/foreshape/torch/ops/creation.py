@@ -1,24 +1,35 @@
 """Operators that make a tensor from sizes, copy or convert one, or read a number from one."""
 
-from typing import Any
+from typing import Any, Final
 
 import torch
 
-from foreshape.dims import Dim, Expr, at_least, equal, require, unknown
-from foreshape.errors import ShapeError, UsageError
+from foreshape.dims import Dim, Expr, at_least, equal, proves, require, unknown
+from foreshape.errors import ShapeError, Undecided, UsageError
 from foreshape.rules import creation, elements
 from foreshape.rules.elementwise import cast
-from foreshape.rules.strides import laid, laid_like, packed, strides_of
+from foreshape.rules.strides import agree, laid, laid_like, packed, strides_of
 from foreshape.rules.values import filled, normalize_axis, uniform
 from foreshape.torch.dtypes import DTYPE_OF, default_float, dtype_or
 from foreshape.torch.numbers import number_of
-from foreshape.torch.ops.arguments import Format, Ints, Sizes, aten, formatted, require_float, require_rank
+from foreshape.torch.ops.arguments import (
+    Format,
+    Ints,
+    Sizes,
+    aten,
+    formatted,
+    is_channels_last,
+    require_float,
+    require_rank,
+)
 from foreshape.torch.ops.elementwise import numeric
 from foreshape.torch.ops.views import as_strided, expand
 from foreshape.torch.promotion import as_tensor, dtype_of_number, element_of, require_castable
 from foreshape.types import FLOATS, Tensor
 
 Dtype = torch.dtype | None
+
+_CHANNELS_LAST: Final = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def full(size: Sizes, number: Any, dtype: str, layout: torch.layout | None = None) -> Tensor:
@@ -79,8 +90,15 @@ def rand(size: Sizes, *, dtype: Dtype) -> Tensor:
     return full(size, None, require_float(dtype_or(dtype, default_float()), complex_too=True))
 
 
-@aten("rand_like randn_like randint_like randint_like.low_dtype", random=True)
-def rand_like(x: Tensor, *_: Any, dtype: Dtype, memory_format: Format) -> Tensor:
+@aten("rand_like randn_like", random=True)
+def rand_like(x: Tensor, *, dtype: Dtype, memory_format: Format) -> Tensor:
+    if 0 not in x.dims:
+        require_float(dtype_or(dtype, x.dtype), complex_too=True)
+    return randint_like(x, dtype=dtype, memory_format=memory_format)
+
+
+@aten("randint_like randint_like.low_dtype", random=True)
+def randint_like(x: Tensor, *_: Any, dtype: Dtype, memory_format: Format) -> Tensor:
     return full_like(x, None, dtype=dtype, memory_format=memory_format)
 
 
@@ -142,7 +160,8 @@ def to_copy(x: Tensor, *, dtype: Dtype, memory_format: Format) -> Tensor:
 
 
 def _to(x: Tensor, dtype: str, copy: bool, memory_format: Format) -> Tensor:
-    if dtype == x.dtype and not copy and memory_format in (None, torch.preserve_format):
+    suggested = torch.contiguous_format if not is_channels_last(x) else _CHANNELS_LAST[x.rank]
+    if dtype == x.dtype and not copy and memory_format in (None, torch.preserve_format, suggested):
         return x
     return formatted(cast(x, dtype), x, memory_format)
 
@@ -192,3 +211,14 @@ aten("sym_size.int size.int")(lambda x, dim: x.dims[normalize_axis(dim, x.rank)]
 aten("sym_stride.int stride.int")(lambda x, dim: strides_of(x)[normalize_axis(dim, x.rank)])
 aten("sym_numel numel")(lambda x: x.count)
 aten("is_same_size")(lambda x, other: x.rank == other.rank and all(map(equal, x.dims, other.dims)))
+aten("resize_as_")(lambda x, model, *, memory_format: resize_(x, model.dims, memory_format=memory_format))
+
+
+@aten("sym_is_contiguous is_contiguous is_contiguous.memory_format")
+def is_contiguous(x: Tensor, memory_format: Format = torch.contiguous_format) -> bool:
+    if memory_format != torch.contiguous_format and memory_format != _CHANNELS_LAST.get(x.rank):
+        return False
+    answer = agree(x.dims, strides_of(x), strides_of(formatted(x, x, memory_format)))
+    if not answer and not all(isinstance(size, int) or proves(at_least(size, 2)) for size in x.dims):
+        raise Undecided("it is contiguous only where some sizes are 0 or 1")
+    return answer

@@ -5,7 +5,8 @@ from typing import Any
 from foreshape.dims import Dim, at_least, maximum, proves, require, unify, unknown
 from foreshape.rules.counting import count_distinct, count_nonzero
 from foreshape.rules.elementwise import expand, require_stretches
-from foreshape.rules.strides import laid
+from foreshape.rules.matching import matched
+from foreshape.rules.strides import laid, packed
 from foreshape.rules.values import normalize_axis, picked, span_of, uniform, with_size
 from foreshape.torch.ops.arguments import (
     aten,
@@ -13,7 +14,6 @@ from foreshape.torch.ops.arguments import (
     require_float,
     require_positive,
     require_rank,
-    require_shape,
 )
 from foreshape.torch.ops.elementwise import whole
 from foreshape.torch.ops.indexing import INDEX_DTYPES
@@ -38,8 +38,9 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 def _distinct(x: Tensor, dim: int | None, inverse: bool, counts: bool) -> tuple[Tensor, Tensor, Tensor]:
     shape, axis = ((x.count,), 0) if dim is None else (x.dims, normalize_axis(dim, x.rank))
     count = count_distinct(x, shape[axis])
+    kept, order = with_size(shape, axis, count), sorted(range(len(shape)), key=lambda each: each != axis)
     return (
-        Tensor(x.dtype, with_size(shape, axis, count)),
+        laid(Tensor(x.dtype, kept), packed(kept, reversed(order))),
         Tensor("int64", (x.shape if dim is None else (shape[axis],)) if inverse else (0,)),
         Tensor("int64", (count if counts else 0,)),
     )
@@ -47,9 +48,10 @@ def _distinct(x: Tensor, dim: int | None, inverse: bool, counts: bool) -> tuple[
 
 @aten("_unique2")
 def unique(x: Tensor, _: bool, inverse: bool, counts: bool) -> tuple[Tensor, ...]:
-    return _distinct(x, None, inverse or counts, counts)
+    return _distinct(x, None, inverse, counts)
 
 
+aten("_unique")(lambda x, _, inverse: _distinct(x, None, inverse, False)[:2])
 aten("unique_dim")(lambda x, dim, *_: _distinct(x, dim, True, True))
 
 
@@ -94,7 +96,7 @@ def bincount(x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
     if x.count == 0:
         return Tensor("int64", (least,))
     if weights is not None:
-        require_shape(weights, x.dims, "the weights")
+        matched(weights, x.dims, "the weights")
     dtype = "int64" if weights is None else "float32" if weights.dtype == "float32" else "float64"
     if (span := span_of(x)) and proves(at_least(x.count, 1)):
         return Tensor(dtype, (maximum(span[1] + 1, least),))

@@ -126,7 +126,7 @@ _bind(
     lambda d: numeric(whole(d)),
 )
 _bind(
-    _both("copysign") + " atan2 arctan2 xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self",
+    _both("copysign") + " atan2 arctan2 xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self special_xlog1py",
     lambda d: floating(real(d)),
 )
 _bind("hypot nextafter igamma igammac logaddexp2", require_float)
@@ -174,8 +174,8 @@ def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
     require_dtype(mask, ("bool",), "the mask")
     if type(value) is Tensor:
         require_rank(value, 0, 0, "the value")
-    elif x.dtype not in REAL_PART:
-        real(dtype_of_number(value))
+    if x.dtype not in REAL_PART:
+        real(value.dtype if type(value) is Tensor else dtype_of_number(value))
     return laid(_chosen(x.dtype, mask, value, x), None)
 
 
@@ -197,5 +197,11 @@ def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 
 aten("complex polar")(lambda a, b: pointwise(complex_of(require_float(same_dtype(a, b))), (a, b)))
-aten("isclose")(lambda a, b, *_: pointwise("bool", (a, b), None, same_dtype(a, b)))
 aten("heaviside _prelu_kernel")(lambda a, b: pointwise(same_dtype(a, b), (a, b)))
+
+
+@aten("isclose")
+def isclose(left: Tensor, right: Tensor, relative: float, absolute: float, *_: bool) -> Tensor:
+    if relative < 0 or absolute < 0:
+        raise ShapeError("a tolerance cannot be negative")
+    return pointwise("bool", (left, right), None, same_dtype(left, right))

@@ -8,8 +8,10 @@ from foreshape.errors import ShapeError
 from foreshape.rules import gathering
 from foreshape.rules.counting import count_nonzero
 from foreshape.rules.elementwise import broadcast_shapes, require_stretches
+from foreshape.rules.matching import matched
 from foreshape.rules.reshaping import reshape
-from foreshape.rules.values import picked, rearranged, span_of
+from foreshape.rules.strides import laid_like, strides_of
+from foreshape.rules.values import normalize_axis, picked, rearranged, span_of, with_size
 from foreshape.torch.ops.arguments import (
     aten,
     axis_of,
@@ -17,10 +19,10 @@ from foreshape.torch.ops.arguments import (
     require_dtype,
     require_positive,
     require_rank,
-    require_shape,
     same_dtype,
     size_along,
 )
+from foreshape.torch.ops.elementwise import numeric, real
 from foreshape.types import Tensor
 
 INDEX_DTYPES: Final = ("int64", "int32")
@@ -38,19 +40,6 @@ def _require_addressable(x: Tensor, axis: int, indices: Tensor) -> None:
     require_positive([x.dims[axis]], "an empty axis has no items to index", unless_empty=indices.dims)
 
 
-@aten("embedding")
-def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    require_rank(weight, 2, 2, "the weight")
-    require_dtype(indices, INDEX_DTYPES, "the indices")
-    return gathering.gather(weight, indices, 0, wraps=False)
-
-
-@aten("embedding_dense_backward embedding_backward")
-def embedding_backward(grad: Tensor, indices: Tensor, rows: Dim, *_: Any) -> Tensor:
-    require_rank(grad, 1, None, "the gradient")
-    return Tensor(grad.dtype, (rows, grad.dims[-1]))
-
-
 @aten("index_select")
 def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
     require_rank(indices, 0, 1, "the indices")
@@ -66,6 +55,17 @@ def gather(x: Tensor, dim: int, indices: Tensor) -> Tensor:
         return Tensor(x.dtype, indices.shape)
     require_dtype(indices, INDEX_DTYPES, "the indices")
     return rearranged(gathering.gather_along(_listed(x), _listed(indices), axis, wraps=False), indices.dims)
+
+
+@aten("take_along_dim")
+def take_along(x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
+    require_dtype(indices, ("int64",), "the indices")
+    if dim is None:
+        return picked(x, (indices.count,), None)
+    axis = normalize_axis(dim, x.rank)
+    return picked(
+        x, broadcast_shapes(with_size(x.dims, axis, 1), indices.of_rank(x.rank, "the indices")), None
+    )
 
 
 @aten("take")
@@ -92,7 +92,7 @@ def scatter(x: Tensor, dim: int, indices: Tensor, source: Any, *_: str) -> Tenso
 
 @aten("index_add index_copy index_reduce")
 def index_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, *_: str) -> Tensor:
-    require_shape(_listed(source), _listed(index_select(_listed(x), dim, indices)).dims, "the source")
+    matched(_listed(source), _listed(index_select(_listed(x), dim, indices)).dims, "the source")
     return Tensor(same_dtype(x, source), x.shape)
 
 
@@ -115,7 +115,7 @@ def _by_axis(x: Tensor, indices: Indices) -> dict[int, Tensor]:
         if axis + width > x.rank:
             raise ShapeError(f"there are too many indices for {x}")
         if each is not None and each.dtype in _MASK_DTYPES:
-            require_shape(each, x.dims[axis : axis + width], "a mask")
+            matched(each, x.dims[axis : axis + width], "a mask")
             positions = Tensor("int64", (count_nonzero(each, "kept"),))
             found.update(dict.fromkeys(range(axis, axis + width), positions))
         elif each is not None:
@@ -140,7 +140,16 @@ def index(x: Tensor, indices: Indices) -> Tensor:
             gathering.require_in_range(Tensor(each.dtype, shape, span=span_of(each)), x.dims[axis])
     if len(axes) == 1 and x.value and given[axes[0]].value:
         return gathering.gather(x, given[axes[0]], axes[0])
-    return picked(x, shape, None)
+    result = picked(x, shape, None)
+    if x.strides is None and all(each.strides is None for each in given.values()):
+        return result
+    steps = [step for axis, step in enumerate(strides_of(x)) if axis not in given]
+    source = Tensor(x.dtype, shape, strides=(*steps[:place], *[0] * len(common), *steps[place:]))
+    ones = (1,) * (len(rest) - place)
+    spread = [
+        Tensor(x.dtype, (*each.dims, *ones), strides=(*strides_of(each), *ones)) for each in given.values()
+    ]
+    return laid_like(result, (source, *spread))
 
 
 @aten("index_put _unsafe_index_put _index_put_impl")
@@ -186,11 +195,16 @@ def searchsorted(
     if side not in (None, "left", "right") or (right and side == "left"):
         raise ShapeError(f"there is no side {side!r} with right={right}")
     if ordered.rank > 1:
-        require_shape(ordered, (*shape[:-1], ordered.dims[-1]), "the sorted sequence")
+        matched(ordered, (*shape[:-1], ordered.dims[-1]), "the sorted sequence")
     if sorter is not None:
         require_dtype(sorter, ("int64",), "the sorter")
-        require_shape(sorter, ordered.dims, "the sorter")
+        matched(sorter, ordered.dims, "the sorter")
     return Tensor("int32" if out_int32 else "int64", shape)
 
 
-aten("isin.Tensor_Tensor isin.Tensor_Scalar")(lambda x, _: x.with_dtype("bool"))
+@aten("isin.Tensor_Tensor isin.Tensor_Scalar")
+def isin(x: Tensor, among: Any) -> Tensor:
+    for each in (x, among):
+        if type(each) is Tensor:
+            numeric(real(each.dtype))
+    return x.with_dtype("bool")

@@ -6,8 +6,10 @@ from typing import Any
 
 from foreshape.dims import Dim, at_least, equal, require
 from foreshape.errors import ShapeError
-from foreshape.rules import reshaping, slicing
+from foreshape.rules import elements, reshaping, slicing
 from foreshape.rules.elementwise import cast
+from foreshape.rules.images import depth_to_space, space_to_depth
+from foreshape.rules.matching import matched, quotient
 from foreshape.rules.slicing import Cut
 from foreshape.rules.strides import channels_last, laid, laid_like
 from foreshape.rules.values import filled, normalize_axes, rearranged, span_of, uniform
@@ -21,8 +23,9 @@ from foreshape.torch.ops.arguments import (
     per_axis,
     require_positive,
     require_rank,
-    require_shape,
 )
+from foreshape.torch.ops.elementwise import numeric, pointwise
+from foreshape.torch.ops.slicing import slice_
 from foreshape.torch.promotion import element_of, promote
 from foreshape.types import Tensor
 
@@ -46,7 +49,7 @@ def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
 @aten("stack")
 def stack(tensors: Sequence[Tensor], dim: int) -> Tensor:
     for each in tensors[1:]:
-        require_shape(each, tensors[0].dims, "a tensor to stack")
+        matched(each, tensors[0].dims, "a tensor to stack")
     return cat([reshaping.unsqueeze(each, (dim,)) for each in tensors], dim)
 
 
@@ -130,6 +133,7 @@ def _pad_from_edges(x: Tensor, amounts: Sizes, mode: str) -> Tensor:
         raise ShapeError(f"{mode} padding serves one to three axes, not {list(amounts)}")
     require_rank(x, len(padding) + 1, len(padding) + 2)
     if mode != "circular":
+        numeric(x.dtype)
         require_positive(x.dims[-len(padding) - 1 :], "only the batch may be empty")
     for axis, pair in padding.items() if mode != "replicate" else ():
         for amount in pair:
@@ -159,7 +163,7 @@ def _bind_padding(name: str, mode: str, rank: int) -> None:
 
     @aten(f"{name}_pad{rank}d_backward")
     def backward(grad: Tensor, x: Tensor, amounts: Sizes) -> Tensor:
-        require_shape(grad, forward(x, amounts).dims, "the gradient")
+        matched(grad, forward(x, amounts).dims, "the gradient")
         return image(x.dtype, x.dims, x)
 
 
@@ -171,19 +175,29 @@ for _rank in (1, 2, 3):
 @aten("pixel_shuffle")
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     require_rank(x, 3)
-    require_positive([factor], "the factor must be positive")
-    *batch, channels, height, width = x.dims
-    require(
-        equal(channels % factor**2, 0), "the factor's square must divide the channels", channels, factor**2
-    )
-    return image(x.dtype, (*batch, channels // factor**2, height * factor, width * factor), x)
+    return image(x.dtype, depth_to_space(x.dims, factor), x)
 
 
 @aten("pixel_unshuffle")
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     require_rank(x, 3)
-    require_positive([factor], "the factor must be positive")
-    *batch, channels, height, width = x.dims
-    for size in (height, width):
-        require(equal(size % factor, 0), "the factor must divide height and width", size, factor)
-    return image(x.dtype, (*batch, channels * factor**2, height // factor, width // factor), x)
+    return image(x.dtype, space_to_depth(x.dims, factor), x)
+
+
+@aten("channel_shuffle")
+def channel_shuffle(x: Tensor, groups: Dim) -> Tensor:
+    require_rank(x, 3)
+    quotient(x.dims[1], groups, "the groups must divide the channels")
+    return image(x.dtype, x.dims, x)
+
+
+@aten("diff")
+def diff(x: Tensor, times: int, dim: int, before: Tensor | None, after: Tensor | None) -> Tensor:
+    require_rank(x, 1)
+    require(times >= 0, "the order of a difference is negative")
+    if times and (before or after):
+        x = cat([*filter(None, (before, x, after))], dim)
+    if times:
+        ends = slice_(x, dim, times, None, 1), slice_(x, dim, 0, -times, 1)
+        x = pointwise(x.dtype, ends, elements.subtract if times == 1 and x.dtype != "bool" else None)
+    return x

@@ -4,12 +4,18 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from foreshape.dims import require, unify
+from foreshape.axes import Term
+from foreshape.dims import broadcast, require, unify
 from foreshape.errors import ShapeError
 from foreshape.rules.contraction import einsum_axes, matmul_shape
-from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.elementwise import broadcast_shapes, require_stretches
+from foreshape.rules.matching import matched
+from foreshape.rules.reshaping import unsqueeze
+from foreshape.rules.strides import laid, laid_like, packed, strides_of
+from foreshape.rules.values import normalize_axes, normalize_axis
 from foreshape.torch.dtypes import dtype_or
-from foreshape.torch.ops.arguments import aten, require_float, require_rank, same_dtype
+from foreshape.torch.ops.arguments import Ints, aten, axes_of, require_float, require_rank, same_dtype
+from foreshape.torch.ops.elementwise import numeric
 from foreshape.torch.promotion import promote, widened
 from foreshape.types import Tensor
 
@@ -62,7 +68,64 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     axes = einsum_axes(equation, *[each.rank for each in operands])
     (shape,) = axes.apply(*[each.dims for each in operands])
     dtype = reduce(promote, [each.dtype for each in operands])
-    return Tensor(widened(dtype) if len(operands) == 1 and axes.reduced else dtype, shape)
+    result = Tensor(widened(dtype) if len(operands) == 1 and axes.reduced else dtype, shape)
+    (output,) = axes.outputs
+    if not axes.reduced:  # the operands are lined up with the result, and multiplied
+        return laid_like(result, [_lined_up(each, term, output) for each, term in zip(operands, axes.inputs)])
+    if len(operands) != 2:
+        return result
+    left, right = ([place for place, label in enumerate(output) if label in term] for term in axes.inputs)
+    rows, columns = (
+        [each for each in own if each not in other] for own, other in ((left, right), (right, left))
+    )
+    inner = columns + rows if rows and columns and columns[-1] < rows[0] else rows + columns
+    return laid(result, packed(shape, reversed([each for each in left if each in right] + inner)))
+
+
+def _lined_up(x: Tensor, term: Term, output: Term) -> Tensor:
+    sizes, strides = dict(zip(term, x.dims)), dict(zip(term, strides_of(x)))
+    return laid(
+        Tensor(x.dtype, [sizes.get(each, 1) for each in output]), [strides.get(each, 0) for each in output]
+    )
+
+
+@aten("tensordot")
+def tensordot(left: Tensor, right: Tensor, left_dims: Ints, right_dims: Ints) -> Tensor:
+    if len(left_dims) != len(right_dims):
+        raise ShapeError("the two lists of axes must have one length")
+    summed = axes_of(left, left_dims), axes_of(right, right_dims)
+    for first, second in zip(*summed):
+        broadcast(left.dims[first], right.dims[second])
+    kept = [size for x, axes in zip((left, right), summed) for i, size in enumerate(x.dims) if i not in axes]
+    return Tensor(same_dtype(left, right), kept)
+
+
+@aten("bilinear")
+def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    features, left_width, right_width = weight.of_rank(3, "the weight")
+    batch = matched(left, (*left.dims[:-1], left_width), "the first input")[:-1]
+    matched(right, (*batch, right_width), "the second input")
+    matched(bias, (features,), "the bias")
+    return Tensor(same_dtype(left, right, weight, bias), (*batch, features))
+
+
+@aten("_trilinear")
+def trilinear(first: Tensor, second: Tensor, third: Tensor, *axes: Any) -> Tensor:
+    *added, summed, _ = axes
+    shape = broadcast_shapes(*[unsqueeze(x, new).dims for x, new in zip((first, second, third), added)])
+    dropped = normalize_axes(summed, len(shape))
+    return Tensor(
+        same_dtype(first, second, third), [size for i, size in enumerate(shape) if i not in dropped]
+    )
+
+
+@aten("linalg_cross")
+def cross(left: Tensor, right: Tensor, *, dim: int) -> Tensor:
+    for each in (left, right):
+        unify(
+            each.of_rank(left.rank)[normalize_axis(dim, left.rank)], 3, "a cross product takes three numbers"
+        )
+    return Tensor(numeric(same_dtype(left, right)), broadcast_shapes(left.dims, right.dims))
 
 
 @aten("outer ger")
@@ -96,7 +159,17 @@ def cdist(left: Tensor, right: Tensor, p: float, *_: Any) -> Tensor:
     return Tensor(require_float(same_dtype(left, right)), shape)
 
 
+aten("_euclidean_dist")(lambda left, right: cdist(left, right, 2))
+
+
 @aten("_pdist_forward")
 def pdist(x: Tensor, _: float) -> Tensor:
     count = x.of_rank(2)[0]
     return Tensor(require_float(x.dtype), (count * (count - 1) // 2,))
+
+
+@aten("addbmm_")
+def addbmm_(term: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Unlike the other operators that work in place, it resizes."""
+    result = addbmm(term, left, right)
+    return laid(result, term.strides) if result.shape == term.shape else result

@@ -1,16 +1,18 @@
 """Loss functions, and their gradients."""
 
+from functools import reduce
 from typing import Any, Final
 
+from foreshape.dims import maximum, unify, unknown
 from foreshape.errors import ShapeError
 from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.matching import matched
 from foreshape.torch.ops.arguments import (
     aten,
     fresh,
     require_dtype,
     require_float,
     require_rank,
-    require_shape,
     same_dtype,
 )
 from foreshape.torch.ops.elementwise import pointwise
@@ -24,11 +26,18 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == _NO_REDUCTION else Tensor(losses.dtype, ())
 
 
-@aten("mse_loss smooth_l1_loss huber_loss soft_margin_loss kl_div l1_loss")
+@aten("mse_loss smooth_l1_loss soft_margin_loss kl_div l1_loss")
 def distance(x: Tensor, target: Tensor, reduction: int, *margin: float) -> Tensor:
     if margin and margin[0] < 0:
         raise ShapeError(f"the margin cannot be {margin[0]}")
     return _reduced(pointwise(require_float(result_dtype((x, target))), (x, target)), reduction)
+
+
+@aten("huber_loss")
+def huber_loss(x: Tensor, target: Tensor, reduction: int, margin: float) -> Tensor:
+    if margin == 0:
+        raise ShapeError("the margin cannot be 0")
+    return distance(x, target, reduction, margin)
 
 
 @aten("binary_cross_entropy binary_cross_entropy_with_logits")
@@ -36,9 +45,7 @@ def binary_cross_entropy(x: Tensor, target: Tensor, *rest: Any) -> Tensor:
     *weights, reduction = rest
     for each in (target, *filter(None, weights)):
         require_stretches(each.dims, x.dims, "a target or weight")
-    return _reduced(
-        fresh(target, require_float(target.dtype)) if target.shape == x.shape else x.bare, reduction
-    )
+    return _reduced(fresh(x, require_float(target.dtype)), reduction)
 
 
 @aten("nll_loss nll_loss2d nll_loss_nd")
@@ -47,9 +54,9 @@ def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, *
     require_dtype(target, ("int64", "uint8"), "the target")
     shape = (x.dims[0], *x.dims[2:]) if x.rank > 1 else ()
     if shape or target.shape != (1,):
-        require_shape(target, shape, "the target")
+        matched(target, shape, "the target")
     if weight is not None:
-        require_shape(weight, (x.dims[x.rank > 1],), "the weight")
+        matched(weight, (x.dims[x.rank > 1],), "the weight")
     return _reduced(Tensor(require_float(same_dtype(x, weight)), shape), reduction)
 
 
@@ -61,7 +68,7 @@ def cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: i
     if target.dtype not in FLOATS:
         return nll_loss(x, target, weight, reduction)
     require_rank(x, 1)
-    require_shape(target, x.dims, "the target")
+    matched(target, x.dims, "the target")
     dtype = result_dtype(filter(None, (x, target, weight)))
     classes = Tensor("int64", (x.dims[0], *x.dims[2:]) if x.rank > 1 else ())
     return nll_loss(x.with_dtype(dtype), classes, weight and weight.with_dtype(dtype), reduction)
@@ -69,7 +76,28 @@ def cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: i
 
 @aten(
     "nll_loss_backward nll_loss2d_backward mse_loss_backward smooth_l1_loss_backward huber_loss_backward "
-    "soft_margin_loss_backward binary_cross_entropy_backward"
+    "soft_margin_loss_backward binary_cross_entropy_backward _ctc_loss_backward _ctc_loss_backward.Tensor"
 )
 def loss_backward(grad: Tensor, x: Tensor, *_: Any) -> Tensor:
     return x.bare
+
+
+@aten("_ctc_loss _ctc_loss.Tensor")
+def ctc_terms(scores: Tensor, targets: Tensor, _: Any, lengths: Any, *__: Any) -> tuple[Tensor, Tensor]:
+    """Each item's loss, and the table that the gradient needs."""
+    steps, batch, _ = scores.of_rank(3, "the scores")
+    require_rank(targets, 1, 2, "the targets")
+    count, known = (lengths.count, lengths.value) if type(lengths) is Tensor else (len(lengths), lengths)
+    unify(count, batch, "there must be one length for each item")
+    longest = reduce(maximum, known, 0) if known else unknown("it is the longest target", "longest")
+    return Tensor(require_float(scores.dtype), (batch,)), Tensor(
+        scores.dtype, (batch, steps, 2 * longest + 1)
+    )
+
+
+@aten("ctc_loss.IntList ctc_loss.Tensor")
+def ctc_loss(
+    scores: Tensor, targets: Tensor, _: Any, __: Any, blank: int, reduction: int, *___: bool
+) -> Tensor:
+    require_rank(scores, 2, 3, "the scores")
+    return _reduced(Tensor(require_float(scores.dtype), scores.dims[1:-1]), reduction)

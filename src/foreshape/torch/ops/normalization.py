@@ -1,11 +1,12 @@
 """Normalisation layers, and their gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from foreshape.dims import Dim, equal, require
+from foreshape.dims import Dim
 from foreshape.errors import ShapeError
 from foreshape.rules.elementwise import broadcast_shapes
+from foreshape.rules.matching import matched, quotient
 from foreshape.torch.ops.arguments import (
     Sizes,
     aten,
@@ -14,9 +15,7 @@ from foreshape.torch.ops.arguments import (
     masked,
     require_dtype,
     require_float,
-    require_positive,
     require_rank,
-    require_shape,
     same_dtype,
 )
 from foreshape.types import Tensor
@@ -34,7 +33,7 @@ def _statistics_dtype(x: Tensor, shape: Sizes, *parameters: Maybe) -> str:
     """Checks the parameters too. On the CPU, statistics are widened only where the parameters are."""
     given = [each for each in parameters if each is not None]
     for each in given:
-        require_shape(each, tuple(shape), "a parameter")
+        matched(each, tuple(shape), "a parameter")
         require_dtype(each, [*dict.fromkeys((x.dtype, accumulator(x.dtype)))], "a parameter")
     require_float(x.dtype)
     return accumulator(x.dtype) if x.device else given[0].dtype if given else x.dtype
@@ -49,7 +48,7 @@ def _leading(x: Tensor, shape: Sizes) -> tuple[Dim, ...]:
     """The shape of the statistics over the last axes, which must be these."""
     if not shape or len(shape) > x.rank:
         raise ShapeError(f"cannot normalise {x} over the shape {list(shape)}")
-    require_shape(x, (*x.dims[: -len(shape)], *shape), "the input")
+    matched(x, (*x.dims[: -len(shape)], *shape), "the input")
     return (*x.dims[: -len(shape)], *[1] * len(shape))
 
 
@@ -81,8 +80,8 @@ def layer_norm_backward(
 def rms_norm(x: Tensor, shape: Sizes, weight: Maybe, *_: Any) -> Tensor:
     _leading(x, shape)
     if weight is not None:
-        require_shape(weight, tuple(shape), "the weight")
-    return fresh(x, require_float(x.dtype, complex_too=True))
+        matched(weight, tuple(shape), "the weight")
+    return image(require_float(x.dtype, complex_too=True), x.dims, x)
 
 
 @aten("_fused_rms_norm")
@@ -94,8 +93,7 @@ def fused_rms_norm(x: Tensor, shape: Sizes, *rest: Any) -> tuple[Tensor, Tensor]
 def native_group_norm(
     x: Tensor, weight: Maybe, bias: Maybe, batch: Dim, channels: Dim, area: Dim, groups: int, *_: Any
 ) -> Three:
-    require_positive([groups], "the number of groups must be positive")
-    require(equal(channels % groups, 0), "the groups must divide the channels", channels, groups)
+    quotient(channels, groups, "the groups must divide the channels")
     statistics = Tensor(_statistics_dtype(x, (channels,), weight, bias), (batch, groups))
     return image(x.dtype, x.dims, *[] if x.device else [x]), statistics, statistics
 
@@ -125,7 +123,7 @@ def native_batch_norm(
     return image(x.dtype, x.dims, x), statistics, statistics
 
 
-aten("batch_norm")(lambda *args: native_batch_norm(*args)[0])
+aten("batch_norm")(lambda x, *args: fresh(x) if 0 in x.dims else native_batch_norm(x, *args)[0])
 aten("instance_norm")(lambda x, *args: native_batch_norm(x.bare, *args)[0])
 aten("_native_batch_norm_legit_no_training")(lambda *args: native_batch_norm(*args[:5], False))  # type: ignore[call-arg]
 aten("_native_batch_norm_legit.no_stats")(
@@ -144,3 +142,14 @@ def batch_norm_backward(grad: Tensor, x: Tensor, weight: Maybe, *rest: Any) -> t
 aten("_weight_norm")(lambda v, g, dim: Tensor(same_dtype(v, g), broadcast_shapes(v.dims, g.dims)))
 aten("_weight_norm_interface")(lambda v, g, dim: (v.bare, g.with_dtype(accumulator(g.dtype))))
 aten("_weight_norm_interface_backward")(lambda grad, v, g, *_: (v.bare, g.bare))
+
+
+def _with_reserve(training: bool) -> Callable[..., tuple[Tensor, ...]]:
+    return lambda x, w, b, mean, var, *_: (
+        *native_batch_norm(x, w, b, mean, var, training),
+        Tensor("uint8", (0,)),
+    )
+
+
+aten("_batch_norm_with_update")(_with_reserve(True))
+aten("_batch_norm_no_update")(_with_reserve(False))

@@ -5,20 +5,25 @@ from typing import Any
 from foreshape.dims import Dim, at_least, require, unknown
 from foreshape.errors import ShapeError
 from foreshape.rules import elements
+from foreshape.rules.images import on_grid
+from foreshape.rules.matching import matched
 from foreshape.torch.ops.arguments import (
     Ints,
     Sizes,
     aten,
+    fresh,
     image,
+    is_channels_last,
     masked,
     per_axis,
+    require_dtype,
     require_float,
     require_positive,
     require_rank,
-    require_shape,
     same_dtype,
 )
 from foreshape.torch.ops.convolution import windows_of
+from foreshape.torch.ops.views import squeeze, unsqueeze
 from foreshape.torch.promotion import element_of
 from foreshape.types import Tensor
 
@@ -62,12 +67,23 @@ def _adapt(rank: int, x: Tensor, size: Sizes) -> Tensor:
     return _with_space(x, size)
 
 
+def _adapt_by_mean(rank: int, x: Tensor, size: Sizes) -> Tensor:
+    if 0 not in x.dims:
+        require_float(x.dtype, complex_too=True)
+    return _adapt(rank, x, size)
+
+
 def _bind_pools(rank: int) -> None:
-    aten(f"max_pool{rank}d")(lambda *args: _pool(rank, *args))
-    aten(f"max_pool{rank}d_with_indices")(lambda *args: _with_indices(_pool(rank, *args)))
+    @aten(f"max_pool{rank}d")
+    def greatest(x: Tensor, *settings: Any) -> Tensor:
+        if rank == 3 and x.rank == 4 and is_channels_last(batch := fresh(unsqueeze(x, 0))):
+            return squeeze(_pool(rank, batch, *settings), 0)
+        return _pool(rank, x, *settings)
+
+    aten(f"max_pool{rank}d_with_indices")(lambda *args: _with_indices(greatest(*args)))
     aten(f"adaptive_max_pool{rank}d")(lambda x, size: _with_indices(_adapt(rank, x, size)))
     aten(f"adaptive_avg_pool{rank}d" + f" _adaptive_avg_pool{rank}d" * (rank > 1))(
-        lambda x, size: _adapt(rank, x, size)
+        lambda x, size: _adapt_by_mean(rank, x, size)
     )
 
     @aten(f"avg_pool{rank}d")
@@ -124,8 +140,9 @@ def _bind_resampling(name: str, rank: int) -> None:
 
     @aten(f"{name}_backward")
     def backward(grad: Tensor, size: Sizes, source: Sizes, *_: Any) -> Tensor:
-        require_shape(grad, (*source[:2], *size), "the gradient")
-        return image(grad.dtype, tuple(source), grad)
+        matched(grad, (*source[:2], *size), "the gradient")
+        is_plain = rank == 3 and "nearest" in name
+        return image(grad.dtype, tuple(source), *[] if is_plain else [grad])
 
 
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
@@ -139,10 +156,19 @@ for _name in ("upsample_bicubic2d", "_upsample_bicubic2d_aa", "_upsample_bilinea
 def grid_sampler(x: Tensor, grid: Tensor, *_: Any) -> Tensor:
     require_rank(x, 4, 5)
     require_positive(x.dims[2:], "an empty image cannot be sampled")
-    require_shape(grid, (x.dims[0], *grid.of_rank(x.rank, "the grid")[1:-1], x.rank - 2), "the grid")
-    return Tensor(require_float(same_dtype(x, grid)), (*x.dims[:2], *grid.dims[1:-1]))
+    return Tensor(require_float(same_dtype(x, grid)), on_grid(x.dims, grid))
 
 
 @aten("grid_sampler_2d_backward grid_sampler_3d_backward")
 def grid_sampler_backward(grad: Tensor, x: Tensor, grid: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     return masked([x.bare, grid.bare], [rest[-1][0], True])
+
+
+@aten("max_unpool2d max_unpool3d")
+def max_unpool(x: Tensor, indices: Tensor, size: Sizes, *settings: Ints) -> Tensor:
+    """Only the form for three axes takes strides and padding."""
+    require_dtype(indices, ("int64",), "the indices")
+    matched(indices, x.dims, "the indices")
+    require_positive([*x.dims[1:], *(settings[0] if settings else ())], "only the batch may be empty")
+    require_float(x.dtype)
+    return _adapt(3 if settings else 2, x.bare if settings else x, size)

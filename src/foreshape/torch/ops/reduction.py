@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from foreshape.dims import Dim, at_least, choose, equal, product, require
+from foreshape.dims import Dim, choose, equal, product
 from foreshape.errors import ShapeError
 from foreshape.rules import elements
 from foreshape.rules.elements import Compute
 from foreshape.rules.elementwise import cast
 from foreshape.rules.reduction import reduce
 from foreshape.rules.scanning import running_sum
+from foreshape.rules.selecting import top_k
 from foreshape.rules.strides import laid
-from foreshape.rules.values import filled, span_of, with_size
+from foreshape.rules.values import filled, span_of
 from foreshape.torch.dtypes import REAL_PART, dtype_or
 from foreshape.torch.ops.arguments import (
     aten,
@@ -21,10 +22,9 @@ from foreshape.torch.ops.arguments import (
     require_float,
     require_positive,
     require_rank,
-    size_along,
 )
 from foreshape.torch.ops.creation import Dtype, item
-from foreshape.torch.ops.elementwise import pointwise, real
+from foreshape.torch.ops.elementwise import isclose, pointwise, real
 from foreshape.torch.promotion import floating, result_dtype, widened
 from foreshape.types import Tensor
 
@@ -156,6 +156,9 @@ def is_equal(left: Tensor, right: Tensor) -> Any:
     return item(all_(pointwise("bool", (left, right), elements.equal, result_dtype((left, right)))))
 
 
+aten("allclose")(lambda *args: item(all_(isclose(*args))))
+
+
 @aten("cumsum")
 def cumsum(x: Tensor, dim: int, *, dtype: Dtype) -> Tensor:
     axis, x = axis_of(x, dim), laid(cast(x, dtype_or(dtype, widened(x.dtype))), None)
@@ -185,11 +188,8 @@ aten("argsort argsort.stable")(lambda x, dim=-1, *_: sort(x, dim)[1])
 
 @aten("topk")
 def topk(x: Tensor, k: Dim, dim: int, *_: bool) -> tuple[Tensor, Tensor]:
-    size = size_along(x, dim)
-    require(at_least(k, 0), "k is negative", k)
-    require(at_least(size, k), "k is larger than the axis", k, size)
-    shape = with_size(x.dims, axis_of(x, dim), k) if x.rank else ()
-    return Tensor(real(x.dtype), shape), Tensor("int64", shape)
+    found = top_k(Tensor(real(x.dtype), x.dims or (1,)), k, dim)
+    return found if x.rank else (Tensor(x.dtype, ()), Tensor("int64", ()))
 
 
 @aten("kthvalue")
@@ -203,3 +203,16 @@ def kthvalue(x: Tensor, k: Dim, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
 def trace(x: Tensor) -> Tensor:
     require_rank(x, 2, 2)
     return Tensor(widened(x.dtype), ())
+
+
+@aten("logcumsumexp")
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    axis_of(x, dim)
+    return Tensor(require_float(x.dtype, complex_too=True), x.shape)
+
+
+@aten("cosine_similarity")
+def cosine_similarity(left: Tensor, right: Tensor, dim: int, margin: float) -> Tensor:
+    require(not margin < 0, "eps is negative")
+    products = pointwise(require_float(result_dtype((left, right))), (left, right))
+    return reduced(products, products.dtype, dim, False)

@@ -8,6 +8,7 @@ from foreshape.errors import ShapeError, UsageError
 from foreshape.rules import slicing
 from foreshape.rules.creation import fill
 from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.matching import matched
 from foreshape.rules.slicing import Cut, forward_cut
 from foreshape.rules.strides import laid, overlaps, strides_of
 from foreshape.rules.values import normalize_axis, rearranged, with_size
@@ -19,7 +20,6 @@ from foreshape.torch.ops.arguments import (
     fixed,
     fresh,
     require_positive,
-    require_shape,
     size_along,
 )
 from foreshape.types import Tensor
@@ -144,7 +144,7 @@ def diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
 def _bind_inverses(name: str, view: Callable[..., Tensor]) -> None:
     @aten(f"{name}_scatter")
     def scatter(x: Tensor, source: Tensor, *place: Any) -> Tensor:
-        require_shape(source, view(x, *place).dims, "the source")
+        matched(source, view(x, *place).dims, "the source")
         return fresh(x) if overlaps(x) else Tensor(x.dtype, x.shape, strides=x.strides)
 
     @aten(f"{name}_backward")

@@ -10,6 +10,8 @@ from foreshape.errors import ShapeError
 from foreshape.rules import elements
 from foreshape.rules.elements import Compute
 from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.matching import matched, quotient
+from foreshape.rules.strides import laid_like
 from foreshape.rules.values import normalize_axis, with_size
 from foreshape.torch.dtypes import REAL_PART, dtype_or
 from foreshape.torch.ops.arguments import (
@@ -18,12 +20,11 @@ from foreshape.torch.ops.arguments import (
     fresh,
     require_float,
     require_rank,
-    require_shape,
     same_dtype,
 )
 from foreshape.torch.ops.elementwise import numeric, pointwise, real, whole
 from foreshape.torch.promotion import floating, result_dtype
-from foreshape.types import Tensor
+from foreshape.types import Element, Tensor
 
 
 def _bind(names: str, dtype_of: Callable[[str], str], compute: Compute | None = None, **parts: Any) -> None:
@@ -38,6 +39,12 @@ def _ordered(dtype: str) -> str:
     return numeric(real(dtype))
 
 
+def _exact_root(element: Element) -> Element | None:
+    """PyTorch's vectorised kernel may round the other way."""
+    root = elements.square_root(element)
+    return None if isinstance(root, float) and root * 256 % 1 else root
+
+
 def _inexact(dtype: str) -> str:
     return require_float(dtype, complex_too=True)
 
@@ -47,8 +54,12 @@ _bind(
     "tanh arccos arccosh arcsin arcsinh arctan arctanh special_expit",
     floating,
 )
-_bind("erf erfc erfinv digamma lgamma i0 logit deg2rad rad2deg", lambda dtype: floating(real(dtype)))
-_bind("sqrt", floating, elements.square_root)
+_bind(
+    "erf erfc erfinv digamma lgamma i0 logit deg2rad rad2deg special_entr special_erfcx special_i0e special_i1 "
+    "special_i1e special_log_ndtr special_ndtr special_ndtri",
+    lambda dtype: floating(real(dtype)),
+)
+_bind("sqrt", floating, _exact_root)
 _bind("reciprocal", floating, elements.reciprocal)
 _bind("abs absolute", lambda dtype: REAL_PART.get(dtype) or numeric(dtype), elements.absolute)
 _bind("angle", lambda dtype: REAL_PART.get(dtype) or floating(dtype))
@@ -63,10 +74,16 @@ _bind("trunc fix relu relu6 threshold", _ordered)
 _bind("isnan isinf isfinite", lambda _: "bool")
 _bind("signbit isposinf isneginf", lambda dtype: real(dtype) and "bool")
 _bind(
-    "elu selu celu hardsigmoid hardswish hardshrink leaky_relu log_sigmoid mish softplus frac round.decimals",
+    "elu selu celu hardsigmoid hardswish hardshrink leaky_relu mish softplus frac round.decimals",
     require_float,
 )
 _bind("silu", _inexact)
+
+
+@aten("positive")
+def positive(x: Tensor) -> Tensor:
+    numeric(x.dtype)
+    return x
 
 
 @aten("bitwise_not")
@@ -93,6 +110,7 @@ def softshrink(x: Tensor, margin: float) -> Tensor:
     return fresh(x)
 
 
+aten("log_sigmoid")(lambda x: Tensor(require_float(x.dtype), x.shape))
 aten("log_sigmoid_forward")(lambda x: (Tensor(require_float(x.dtype), x.shape),) * 2)
 
 
@@ -108,13 +126,14 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
 @aten("glu")
 def glu(x: Tensor, dim: int) -> Tensor:
     axis = normalize_axis(dim, x.rank)
-    require(equal(x.dims[axis] % 2, 0), "the axis to halve must be even", x.dims[axis])
-    return Tensor(require_float(x.dtype), with_size(x.dims, axis, x.dims[axis] // 2))
+    half = quotient(x.dims[axis], 2, "the axis to halve must be even")
+    result = Tensor(require_float(x.dtype), with_size(x.dims, axis, half))
+    return laid_like(result, (x,))
 
 
 @aten("glu_backward")
 def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
-    require_shape(grad, glu(x, dim).dims, "the gradient")
+    matched(grad, glu(x, dim).dims, "the gradient")
     return x.bare
 
 
@@ -137,7 +156,7 @@ def softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype)
 
 @aten(
     "elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward "
-    "leaky_relu_backward logit_backward mish_backward native_dropout_backward sigmoid_backward silu_backward "
+    "leaky_relu_backward logit_backward mish_backward sigmoid_backward silu_backward "
     "softplus_backward softshrink_backward tanh_backward"
 )
 def activation_backward(grad: Tensor, *others: Any) -> Tensor:
@@ -145,6 +164,7 @@ def activation_backward(grad: Tensor, *others: Any) -> Tensor:
     return pointwise(result_dtype(tensors), tensors)
 
 
+aten("native_dropout_backward")(lambda *operands: pointwise(result_dtype(operands), operands))
 aten("threshold_backward log_sigmoid_backward")(lambda grad, x, *_: activation_backward(x, grad))
 aten("_prelu_kernel_backward")(lambda grad, x, weight: (activation_backward(x, weight, grad),) * 2)
 
@@ -157,7 +177,9 @@ def _require_probability(p: Any) -> None:
 @aten("dropout feature_dropout alpha_dropout feature_alpha_dropout", random=True)
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     _require_probability(p)
-    return fresh(x) if train and p else x
+    if not (train and p):
+        return x
+    return fresh(x, x.dtype if p == 1 or 0 in x.dims else _inexact(x.dtype))
 
 
 @aten("native_dropout", random=True)
@@ -189,8 +211,16 @@ def normal_(x: Tensor, mean: float, deviation: float) -> Tensor:
 @aten("exponential_", random=True)
 def exponential_(x: Tensor, rate: float) -> Tensor:
     if rate <= 0:
-        raise ShapeError(f"a rate cannot be {rate}")
+        raise ShapeError(f"a rate or a spread cannot be {rate}")
     require_float(x.dtype)
+    return _drawn(x)
+
+
+@aten("geometric_", random=True)
+def geometric_(x: Tensor, p: float) -> Tensor:
+    if not 0 < p < 1:
+        raise ShapeError(f"the probability must lie between 0 and 1, and is {p}")
+    _ordered(x.dtype)
     return _drawn(x)
 
 
@@ -202,5 +232,6 @@ def bernoulli_(x: Tensor, p: Any) -> Tensor:
     return _drawn(x)
 
 
+aten("cauchy_ log_normal_", random=True)(lambda x, _, spread: exponential_(x, spread))
 aten("random_ random_.from random_.to", random=True)(lambda x, *_: _drawn(x))
 aten("bernoulli bernoulli.p poisson", random=True)(lambda x, *_: x.bare)

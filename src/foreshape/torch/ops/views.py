@@ -1,5 +1,6 @@
 """Views that regroup, reorder or repeat axes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from foreshape.dims import Dim, any_of, at_least, decide, equal, require
 from foreshape.errors import ShapeError
 from foreshape.rules import reshaping
 from foreshape.rules.creation import fill
-from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.elementwise import broadcast_shapes, require_stretches
 from foreshape.rules.strides import laid, strides_of, view_strides
 from foreshape.rules.values import (
     carried_count,
@@ -19,12 +20,21 @@ from foreshape.rules.values import (
     with_size,
 )
 from foreshape.torch.dtypes import DTYPE_OF, REAL_PART
-from foreshape.torch.ops.arguments import Ints, Sizes, aten, axes_of, axis_of, require_dtype, require_rank
+from foreshape.torch.ops.arguments import (
+    Ints,
+    Sizes,
+    aten,
+    axes_of,
+    axis_of,
+    require_dtype,
+    require_rank,
+    same_dtype,
+)
 from foreshape.torch.promotion import complex_of
 from foreshape.types import BITS, Tensor
 
 
-@aten("alias detach detach_ lift_fresh lift resolve_conj resolve_neg positive _lazy_clone")
+@aten("alias detach detach_ _conj _neg_view lift_fresh lift resolve_conj resolve_neg _lazy_clone")
 def alias(x: Tensor) -> Tensor:
     return x
 
@@ -36,7 +46,7 @@ def regrouped(x: Tensor, size: Sizes) -> Tensor:
     if size.count(-1) > 1:
         raise ShapeError(f"only one size can be -1, in {list(size)}")
     for other in size:
-        if type(other) is not int:
+        if type(other) is not int or other == 0:
             require(at_least(other, 1), "the size -1 cannot be worked out beside a 0", other)
     return reshaping.reshape(x, size, size.index(-1))
 
@@ -126,7 +136,8 @@ def unsqueeze(x: Tensor, dim: int) -> Tensor:
     if x.strides is None:
         return result
     axis = dim % result.rank
-    return laid(result, (*x.strides[:axis], 1, *x.strides[axis:]))
+    step = x.dims[axis] * x.strides[axis] if axis < x.rank else 1
+    return laid(result, (*x.strides[:axis], step, *x.strides[axis:]))
 
 
 @aten("squeeze squeeze.dim squeeze.dims squeeze_ squeeze_.dim squeeze_.dims")
@@ -147,7 +158,8 @@ def expand(x: Tensor, size: Sizes) -> Tensor:
         return x
     fill(x.dtype, shape)
     require_stretches(x.dims, shape, "the input")
-    steps = [0 if decide(equal(own, 1)) else step for own, step in zip(x.dims, strides_of(x))]
+    facing = zip(x.dims, shape[added:], strides_of(x))
+    steps = [0 if own != new and decide(equal(own, 1)) else step for own, new, step in facing]
     if x.value is not None and carried_count(shape) is not None:
         return laid(Tensor(x.dtype, shape, stretched(x, shape)), [0] * added + steps)
     return laid(Tensor(x.dtype, shape, span=span_of(x)), [0] * added + steps)
@@ -191,3 +203,23 @@ def view_as_complex(x: Tensor) -> Tensor:
     require(equal(x.dims[-1], 2), "the last axis must have size 2", x.dims[-1], 2)
     require(equal(strides_of(x)[-1], 1), "the last axis must be contiguous")
     return laid(Tensor(complex_of(x.dtype), x.dims[:-1]), [step // 2 for step in strides_of(x)[:-1]])
+
+
+@aten("broadcast_tensors")
+def broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
+    shape = broadcast_shapes(*[each.dims for each in tensors])
+    return [expand(each, shape) for each in tensors]
+
+
+@aten("meshgrid meshgrid.indexing")
+def meshgrid(tensors: Sequence[Tensor], *, indexing: str = "ij") -> list[Tensor]:
+    if not tensors or indexing not in ("ij", "xy"):
+        raise ShapeError("it takes one tensor or more, and the indexing 'ij' or 'xy'")
+    same_dtype(*tensors)
+    axes = [1, 0, *range(2, len(tensors))] if indexing == "xy" and len(tensors) > 1 else range(len(tensors))
+    for each in tensors:
+        require_rank(each, 0, 1)
+    lines = [
+        view(x, [x.count if i == axis else 1 for i in range(len(axes))]) for x, axis in zip(tensors, axes)
+    ]
+    return broadcast_tensors(lines)

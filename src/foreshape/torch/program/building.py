@@ -15,6 +15,7 @@ class ProgramGraph(Graph):
 
     def __init__(self) -> None:
         super().__init__({}, {}, [], [])
+        self.program: Any = None  # the ExportedProgram, if it was read from memory
         self.synonyms: dict[str, str] = {}  # the placeholder of each weight, and other names of a tied one
 
 

@@ -1,8 +1,11 @@
 """The calls of an exported program. Where a rule cannot answer, they turn to what the exporter recorded."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
+
+from torch._ops import OpOverload
 
 from foreshape.dims import current
 from foreshape.errors import ShapeError, Undecided
@@ -11,8 +14,11 @@ from foreshape.registry import Operator
 from foreshape.rules.strides import laid_like
 from foreshape.torch.calls import Arguments, AtenCall, TemplateCall
 from foreshape.torch.devices import placed
+from foreshape.torch.ops.views import reshape, view
 from foreshape.torch.program.records import as_recorded
 from foreshape.torch.program.steps import leaves, operands_of, recorded
+from foreshape.torch.signatures import signature_of
+from foreshape.torch.variants import operator_of
 from foreshape.types import FLOATS, Tensor, Type
 
 
@@ -24,6 +30,17 @@ def _decline(*_: Any, **__: Any) -> None:
 def without_rule(name: str) -> Operator:
     """No kernel is asked: a file could name any, and the record is what the meta kernel said."""
     return Operator(name, _decline, random=True)
+
+
+def program_operator(overload: OpOverload) -> Operator:
+    found = operator_of(overload) or without_rule(signature_of(overload).name)
+    return _lenient(found) if found.rule is view else found
+
+
+@lru_cache(16)
+def _lenient(viewing: Operator) -> Operator:
+    """The exporter has seen that the view exists, and it knows the layouts of more kernels than we do."""
+    return replace(viewing, rule=reshape)
 
 
 class ProgramCall(Call):

@@ -14,11 +14,11 @@ from foreshape.errors import UsageError
 from foreshape.graph import Graph
 from foreshape.registry import lookup
 from foreshape.torch.calls import NUMBER, TENSOR
-from foreshape.torch.program.calls import OtherCall, OverloadCall, ProgramCall, without_rule
+from foreshape.torch.program.calls import OtherCall, OverloadCall, ProgramCall, program_operator, without_rule
 from foreshape.torch.program.steps import ProgramNode, RecordedNumber, body_of, leaves, operands_of, recorded
 from foreshape.torch.program.writes import forget_overwritten, writes
 from foreshape.torch.signatures import signature_of
-from foreshape.torch.variants import operator_of
+from foreshape.torch.variants import custom_operator, operator_of
 from foreshape.types import ANYTHING, FLOATS
 
 _ALIAS: Final = torch.ops.aten.alias.default
@@ -181,10 +181,11 @@ class Reader:
         )
         template = tuple(map(slotted, args)), {name: slotted(each) for name, each in kwargs.items()}
         if is_overload:
-            rule = operator_of(target) or without_rule(signature_of(target).name)
-            return OverloadCall(target, rule, template, output_count)
+            return OverloadCall(target, program_operator(target), template, output_count)
         name = name_of(target)
-        call = OtherCall(name, lookup(name) or without_rule(name), template, output_count)
+        call = OtherCall(
+            name, lookup(name) or custom_operator(name) or without_rule(name), template, output_count
+        )
         if call.operator is not without_rule(name):
             call.bodies = bodies
         return call

@@ -1,0 +1,86 @@
+"""Embeddings, single and in bags."""
+
+from typing import Any
+
+from foreshape.dims import Dim, at_least, require, unknown
+from foreshape.rules import gathering
+from foreshape.rules.matching import matched
+from foreshape.rules.strides import strides_of
+from foreshape.torch.ops.arguments import (
+    aten,
+    require_dtype,
+    require_float,
+    require_rank,
+    same_dtype,
+)
+from foreshape.torch.ops.indexing import INDEX_DTYPES
+from foreshape.torch.promotion import promote
+from foreshape.torch.signatures import NoRule
+from foreshape.types import Tensor
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+@aten("embedding")
+def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    require_rank(weight, 2, 2, "the weight")
+    require_dtype(indices, INDEX_DTYPES, "the indices")
+    return gathering.gather(weight, indices, 0, wraps=False)
+
+
+@aten("embedding_dense_backward embedding_backward")
+def embedding_backward(grad: Tensor, indices: Tensor, rows: Dim, *_: Any) -> Tensor:
+    require_rank(grad, 1, None, "the gradient")
+    return Tensor(grad.dtype, (rows, grad.dims[-1]))
+
+
+@aten("_embedding_bag")
+def embedding_bag(
+    weight: Tensor, indices: Tensor, offsets: Tensor, _: bool, mode: int, __: bool, scales: Tensor | None,
+    has_end: bool, padding: int,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The bags; and for the gradient, each index's bag, the bags' sizes, and where their greatest rows are."""
+    width = embedding(weight, indices).dims[-1]
+    require_dtype(offsets, INDEX_DTYPES, "the offsets")
+    require_rank(indices, 1, 2, "the indices")
+    bags, dtype = offsets.of_rank(1, "the offsets")[0] - has_end, promote(indices.dtype, offsets.dtype)
+    require(at_least(bags, 0), "there must be an offset for the end")
+    if scales is not None:
+        require(mode == _SUM, "only a sum takes weights for its rows")
+        matched(scales, indices.dims, "the weights of the rows")
+    is_quick_sum = (
+        mode == _SUM and weight.device is None and weight.dtype != "float64" and padding < 0
+        and all(strides_of(each)[-1] == 1 for each in (weight, scales) if each)
+    )  # fmt: skip
+    shapes = [(0 if is_quick_sum else indices.dims[0],), (bags,), (bags, width) if mode == _MAX else (bags,)]
+    if weight.device is not None:
+        shapes[1:] = offsets.dims, (shapes[2] if mode == _MAX else (0,))
+    result = Tensor(require_float(same_dtype(weight, scales)), (bags, width))
+    return result, *[Tensor(dtype, shape) for shape in shapes]
+
+
+@aten("_embedding_bag_forward_only")
+def bag_without_gradient(weight: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    result, owners, sizes, greatest = embedding_bag(weight, indices, offsets, *rest)
+    if weight.device is None and rest[1] == _SUM:
+        sizes = greatest = Tensor(sizes.dtype, offsets.shape)
+    return result, owners, sizes, greatest
+
+
+@aten("embedding_bag embedding_bag.padding_idx")
+def any_bag(*args: Any) -> tuple[Tensor, ...]:
+    """It runs either kernel, as the weight needs a gradient or not."""
+    padding = 0 if args[8:] and args[8] is not None else -1
+    pairs = zip(*[kernel(*args[:8], padding) for kernel in (embedding_bag, bag_without_gradient)])
+    cause = "it depends on whether the weight needs a gradient"
+    return tuple(
+        a if a is b else Tensor(a.dtype, (unknown(cause, low=a.count, high=b.count),)) for a, b in pairs
+    )
+
+
+@aten("_embedding_bag_backward")
+def bag_backward(grad: Tensor, indices: Tensor, *rest: Any) -> Tensor:
+    rows, _, _, is_sparse = rest[4:8]
+    if is_sparse:
+        raise NoRule("its gradient is a sparse tensor")
+    return embedding_backward(grad, indices, rows)

@@ -1,0 +1,76 @@
+"""Fourier transforms."""
+
+from typing import Any
+
+from foreshape.dims import Dim, require
+from foreshape.errors import ShapeError
+from foreshape.rules.matching import matched
+from foreshape.rules.strides import laid, laid_like, magnitude, packed, strides_of
+from foreshape.rules.values import with_size
+from foreshape.rules.window import Window
+from foreshape.torch.dtypes import REAL_PART
+from foreshape.torch.ops.arguments import (
+    Ints,
+    aten,
+    axes_of,
+    require_dtype,
+    require_float,
+    require_positive,
+    require_rank,
+)
+from foreshape.torch.ops.views import transpose, view_as_real
+from foreshape.torch.promotion import complex_of, promote
+from foreshape.types import Tensor
+
+
+def _transformed(x: Tensor, dims: Ints, dtype: str, last: Dim | None, kept: int) -> Tensor:
+    """The transformed axes go innermost, sorted by their strides but for the `kept` last ones."""
+    axes, strides = axes_of(x, dims), [*map(magnitude, strides_of(x))]
+    if not axes:
+        raise ShapeError("there must be an axis to transform")
+    require_positive([x.dims[axis] for axis in axes], "an empty axis has no transform")
+    shape = x.dims if last is None else with_size(x.dims, axes[-1], last)
+    fixed = axes[len(axes) - kept :]
+    order = sorted(
+        (axis for axis in range(x.rank) if axis not in fixed), key=lambda a: (a in axes, -strides[a])
+    )
+    return laid(Tensor(dtype, shape), packed(shape, reversed(order + fixed)))
+
+
+@aten("_fft_r2c")
+def real_to_complex(x: Tensor, dims: Ints, _: int, one_sided: bool) -> Tensor:
+    half = x.dims[axes_of(x, dims)[-1]] // 2 + 1 if one_sided and dims and x.rank else None
+    return _transformed(x, dims, complex_of(require_float(x.dtype)), half, kept=int(one_sided))
+
+
+@aten("_fft_c2c")
+def complex_to_complex(x: Tensor, dims: Ints, *_: int) -> Tensor:
+    require_dtype(x, [*REAL_PART], "the input")
+    return _transformed(x, dims, x.dtype, None, kept=0) if dims else laid_like(x, (x,))
+
+
+@aten("_fft_c2r")
+def complex_to_real(x: Tensor, dims: Ints, _: int, length: Dim) -> Tensor:
+    if len(dims) > 1:
+        x = complex_to_complex(x, dims[:-1])
+    require_dtype(x, [*REAL_PART], "the input")
+    return _transformed(x, dims[-1:], REAL_PART.get(x.dtype, x.dtype), length, kept=1)
+
+
+@aten("stft")
+def short_time(
+    x: Tensor, size: int, hop: int | None, length: int | None, window: Tensor | None, _: bool,
+    one_sided: bool | None, as_complex: bool | None, *__: Any,
+) -> Tensor:  # fmt: skip
+    require_rank(x, 1, 2)
+    length, dtype = size if length is None else length, require_float(x.dtype, complex_too=True)
+    require(0 < length <= size, "the window must have from 1 to n_fft samples")
+    matched(window, (length,), "the window")
+    dtype = promote(dtype, window.dtype) if window else dtype
+    is_real = dtype not in REAL_PART
+    require(not is_real or as_complex is not None, "a real input needs return_complex")
+    require(is_real or not one_sided, "a complex input has no one-sided transform")
+    frames = Window(size, size // 4 if hop is None else hop).count(x.dims[-1])
+    shape = (*x.dims[:-1], frames, size // 2 + 1 if is_real and one_sided is not False else size)
+    result = transpose(Tensor(complex_of(dtype) if is_real else dtype, shape), -1, -2)
+    return view_as_real(result) if as_complex is False else result
