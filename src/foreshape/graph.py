@@ -114,6 +114,10 @@ class Graph:
         """The elements of a constant as a numpy array, or None if they are not at hand."""
         return None
 
+    def peek(self, constant: str) -> Type | None:
+        """A constant with its value, if that can be had more cheaply than by `load`."""
+        return None
+
     def declared(self, name: str) -> Type | None:
         """What the model's author says of a tensor."""
         return None

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 
 import pytest
 from support.formulas import POINTS, random_comparison, random_formula, random_requirement, values_of
@@ -131,3 +132,40 @@ def test_operations_that_consult_the_facts(seed):
                 assert_same(text, operation(x, y), points)
             except (ShapeError, ZeroDivisionError):
                 assert set(values_of(text, points)) <= {None}, text
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_what_follows_from_the_bounds_of_a_new_unknown(seed):
+    rng = random.Random(seed)
+    for _ in range(ROUNDS // 2):
+        with dims.Run() as run:
+            (low_text, low), (high_text, high) = (
+                drawn(rng, lambda rng: re.sub(r"\bc\b", "a", random_formula(rng, 2)), dims.parse_dim)
+                for _ in "xy"
+            )
+            fresh = run.mint("test", low=low, high=high, kind=VALUE)
+            names = {"a": dims.symbol("a"), "b": dims.symbol("b"), "c": fresh}
+            texts = [f"({low_text}) <= c", f"c <= ({high_text})"]
+            points = [
+                point for point, *holds in zip(POINTS, *map(values_of, texts, [POINTS] * 2)) if all(holds)
+            ]
+            for _ in range(4):
+                text, question = condition(rng)
+                answer = dims.decide(dims.substitute_in(question, names))
+                assert answer is None or set(values_of(text, defined([text], points))) <= {answer}, (
+                    texts,
+                    text,
+                )
+
+
+@pytest.mark.parametrize("limit", range(4))
+def test_a_size_against_itself_cut_to_a_limit(limit):
+    with dims.Run() as run:
+        a = dims.symbol("a")
+        result = dims.broadcast(a, dims.minimum(a, limit))
+    real = values_of(f"broadcast(a, min(a, {limit}))", POINTS)
+    for point, expected in zip(POINTS, real):
+        assert all(dims.substitute_in(each.condition, point) for each in run.requirements) == (
+            expected is not None
+        )
+        assert expected is None or dims.substitute(result, point) == expected

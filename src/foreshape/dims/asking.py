@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 
 from foreshape.dims.conditions import Condition, Truth, any_of, at_least, equal
-from foreshape.dims.expr import IF_NONNEGATIVE, IF_ZERO, MAX, MIN, Dim, is_exact, key_of
+from foreshape.dims.expr import IF_NONNEGATIVE, IF_ZERO, MAX, MIN, Atom, Dim, Expr, is_exact, key_of
 from foreshape.dims.forms import question_of
 from foreshape.dims.proving import Interval
 from foreshape.dims.run import Assumption, current
@@ -53,7 +53,7 @@ def unknown(
     """A new size that no formula gives, named `stem` and a number. Calls with one `same_for` share it."""
     run = current()
     if same_for is None:
-        return run.mint(cause, stem, low=0 if low is None and high == 0 else low, high=high)
+        return run.mint(cause, stem, low=low, high=high)
     if same_for not in run.shared:
         run.shared[same_for] = unknown(cause, stem, low=low, high=high)
     return run.shared[same_for]
@@ -121,12 +121,24 @@ def _clumsiness(size: Dim) -> tuple[bool, bool, int]:
     return not isinstance(size, int), not is_exact(size), len(key_of(size))
 
 
+def _limit_on(whole: Dim, part: Dim) -> int:
+    """n, where `part` is min(whole, n); else 0."""
+    match part:
+        case Expr(atom=Atom(kind="min", args=(inner, int(limit)))) if inner == whole:
+            return limit
+    return 0
+
+
 def broadcast(left: Dim, right: Dim) -> Dim:
     """The size that two sizes broadcast to: they must be equal, or one must be 1."""
     if left == right or right == 1:
         return left
     if left == 1:
         return right
+    for whole, part in ((left, right), (right, left)):
+        if (limit := _limit_on(whole, part)) > 1:  # as where a table of positions is cut to length
+            require(at_least(limit, whole), "sizes do not broadcast", left, right)
+            return whole
     require(
         any_of(equal(left, right), equal(left, 1), equal(right, 1)), "sizes do not broadcast", left, right
     )

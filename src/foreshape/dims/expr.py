@@ -33,13 +33,14 @@ IF_ZERO: Final = "if=="  # (test, a, b): a if test == 0 else b
 class Atom:
     """A factor that polynomial arithmetic cannot look into."""
 
-    __slots__ = ("__weakref__", "args", "expr", "is_natural", "key", "kind", "name", "symbols")
+    __slots__ = ("__weakref__", "args", "expr", "is_natural", "is_steady", "key", "kind", "name", "symbols")
 
     kind: str
     name: str
     args: tuple[Dim, ...]
     key: str  # orders atoms the same way on every run; its length measures their bulk
     is_natural: bool  # its form alone shows that it is never negative
+    is_steady: bool  # a symbol, or a growing formula over a number: lower bounds cannot simplify it
     symbols: frozenset[Atom]
     expr: Expr
 
@@ -57,13 +58,16 @@ Terms: TypeAlias = dict[Monomial, int]
 class Expr:
     """A sum of terms and a constant. There is always a term: constants collapse to int."""
 
-    __slots__ = ("__weakref__", "_key", "_symbols", "atom", "constant", "is_natural", "is_plain", "terms")
+    __slots__ = (
+        "__weakref__", "_key", "_symbols", "atom", "constant", "is_natural", "is_plain", "is_steady", "terms",
+    )  # fmt: skip
 
     terms: Terms
     constant: int
     atom: Atom | None  # set where the whole formula is one atom
     is_plain: bool  # every atom is a symbol
     is_natural: bool  # its form alone shows that it is never negative
+    is_steady: bool  # every atom is
     _key: str | None
     _symbols: frozenset[Atom] | None
 
@@ -161,9 +165,12 @@ def atom(kind: str, args: tuple[Dim, ...] = (), name: str = "") -> Atom:
         new.symbols = frozenset().union(*[symbols_of(arg) for arg in args])
         natural = [arg >= 0 if isinstance(arg, int) else arg.is_natural for arg in args]
         new.is_natural = any(natural) if kind == MAX else all(natural)
+        first, last = args[0], args[-1]
+        new.is_steady = kind == QUOTIENT and type(last) is int and natural[0] and first.is_steady  # type: ignore[union-attr]
     else:
         new.key = name if kind == SIZE else f"{name}?" if kind == UNKNOWN else f"{name}!"
         new.symbols, new.is_natural = frozenset((new,)), kind != VALUE
+        new.is_steady = True
     new.expr = _intern({(new,): 1}, 0)
     return _ATOMS.add(identity, new)
 
@@ -203,12 +210,13 @@ def _intern(terms: Terms, constant: int) -> Expr:
     new.atom = new._key = new._symbols = None
     new.terms = dict(sorted(terms.items(), key=_term_order)) if len(terms) > 1 else terms
     new.constant = int(constant)
-    is_plain, is_natural = True, constant >= 0
+    is_plain, is_steady, is_natural = True, True, constant >= 0
     for monomial, factor in terms.items():
         for each in monomial:
-            is_plain = is_plain and not each.args
+            if each.args:
+                is_plain, is_steady = False, is_steady and each.is_steady
             is_natural = is_natural and factor > 0 and each.is_natural
-    new.is_plain, new.is_natural = is_plain, is_natural
+    new.is_plain, new.is_steady, new.is_natural = is_plain, is_steady, is_natural
     if factor == 1 and not constant and len(terms) == len(monomial) == 1:
         new.atom = each
     return _EXPRS.add(identity, new)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from foreshape.dims import learning
 from foreshape.dims.conditions import NONNEGATIVE, NONZERO, ZERO, AnyOf, Comparison, Condition, Truth, negate
 from foreshape.dims.expr import Atom, Dim, Expr, Monomial
@@ -21,6 +23,7 @@ class Facts:
         self.rewrites: dict[Atom, Dim] = {}
         self.products: dict[Monomial, tuple[int, Dim]] = {}  # factor * monomial has this value
         self.residues: dict[Atom, Residues] = {}
+        self.pinned: set[Atom] = set()  # the symbols of which more is known than a least value
         self.accepted: set[Condition] = set()  # all that was learned, whether or not a table could hold it
         self.seniority: dict[Atom, int] = {}  # of two equal symbols, the one met first is kept
         self.suppositions = 0
@@ -30,6 +33,10 @@ class Facts:
         """Drop every answer that was worked out from the tables."""
         self.prover = Prover(self)
         self.simplifier = Simplifier(self)
+        self.extended()
+
+    def extended(self) -> None:
+        """A new symbol has joined the tables, of which no bound or simplification so far could speak."""
         self._answers: dict[Condition, bool | None] = {}
         self._supposed: dict[Comparison, Facts | None] = {}
 
@@ -38,6 +45,7 @@ class Facts:
         twin.ranges, twin.relations = self.ranges.copy(), self.relations.copy()
         twin.rewrites, twin.products = self.rewrites.copy(), self.products.copy()
         twin.residues, twin.accepted = self.residues.copy(), self.accepted.copy()
+        twin.pinned = self.pinned.copy()
         twin.seniority, twin.suppositions = self.seniority, self.suppositions
         twin.changed()
         return twin
@@ -77,6 +85,8 @@ class Facts:
     def simplify(self, dim: Dim) -> Dim:
         if isinstance(dim, int) or (dim.is_plain and not self.rewrites and not self.products):
             return dim
+        if dim.is_steady and (not self.pinned or self.pinned.isdisjoint(dim.symbols)):
+            return dim
         return self.simplifier.simplify(dim)
 
     def bounds(self, dim: Dim) -> Interval:
@@ -89,11 +99,14 @@ class Facts:
             return dim % modulus
         total = dim.constant
         for monomial, factor in dim.terms.items():
-            known = self.residues.get(monomial[0]) if len(monomial) == 1 else None
-            residue = None if known is None else known.modulo(modulus)
-            if residue is None:
+            parts = [
+                self.residues[each].modulo(modulus) if each in self.residues else None for each in monomial
+            ]
+            if 0 in parts:
+                continue
+            if None in parts:
                 return None
-            total += factor * residue
+            total += factor * prod(filter(None, parts))
         return total % modulus
 
     def proves(self, truth: bool | Condition) -> bool:

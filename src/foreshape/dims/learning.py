@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from foreshape.dims.conditions import (
     NONNEGATIVE,
@@ -61,12 +61,27 @@ def learn(facts: Facts, condition: bool | Condition, parts: list[Condition] | No
     return consistent
 
 
+def bound_new(facts: Facts, bound: Truth) -> None:
+    """Take a bound on a symbol that nothing mentions yet. There is nothing to decide, or to forget."""
+    if isinstance(bound, bool):
+        return
+    for each in (parts := _each_operand(bound)):
+        bound_new(facts, each)
+    if not parts:
+        scale, core = standardise(bound.expr)
+        limit = -bound.expr.constant * scale
+        low, high = facts.ranges.get(core, EVERYTHING)
+        _set_range(facts, core, *((max(low, limit), high) if scale > 0 else (low, min(high, limit))))
+    facts.accepted.add(bound)
+    facts.extended()
+
+
 def _break_up(facts: Facts, condition: Condition) -> list[bool | Condition]:
     """Simpler conditions that together say the same, given the facts."""
     if isinstance(condition, AnyOf):
         options = [facts.simplifier.restate(o) for o in condition.options if facts.decide(o) is not False]
         for option in options[::-1]:
-            if any(other is not option and facts.implies(option, other) for other in options):
+            if _is_narrow(option) and any(o is not option and facts.implies(option, o) for o in options):
                 options.remove(option)
         return [any_of(*options)]
     restated = facts.simplifier.restate(condition)
@@ -77,7 +92,17 @@ def _break_up(facts: Facts, condition: Condition) -> list[bool | Condition]:
     )
 
 
-def _each_operand(comparison: Comparison) -> list[bool | Condition]:
+def _is_narrow(option: Truth) -> bool:
+    """An equality of two bulky formulas is dear to suppose, and hardly ever implies another option."""
+    return (
+        isinstance(option, bool)
+        or option.relation != ZERO
+        or len(option.expr.terms) < 2
+        or option.expr.is_plain
+    )
+
+
+def _each_operand(comparison: Comparison) -> list[Any]:
     """min(a, b) >= c is a >= c and b >= c; and likewise max(a, b) <= c."""
     relation, expr = comparison
     for (first, *others), factor in expr.terms.items() if relation == NONNEGATIVE else ():
@@ -156,6 +181,8 @@ def _set_range(facts: Facts, core: Expr, low: float, high: float) -> None:
         for monomial in core.terms:
             facts.relations[monomial] = (*facts.relations.get(monomial, ()), core)
     facts.ranges[core] = low, high
+    if high < inf or not core.is_natural:
+        facts.pinned |= core.symbols
 
 
 def _record_equality(facts: Facts, zero: Dim, core: Expr, value: int) -> bool:
@@ -166,6 +193,7 @@ def _record_equality(facts: Facts, zero: Dim, core: Expr, value: int) -> bool:
         facts.accepted.discard(Comparison(ZERO, zero))
         facts.changed()
         return learn(facts, at_least(x, n * value)) and learn(facts, at_least(n * value + n - 1, x))
+    facts.pinned |= zero.symbols
     consequences: list[bool | Condition] = []
     if (zeros := zeros_of(zero)) is not None:
         (only,) = zero.symbols
@@ -212,7 +240,7 @@ def _rewrite(facts: Facts, atom: Atom, replacement: Dim) -> list[bool | Conditio
 
 
 def _what_to_eliminate(facts: Facts, zero: Expr) -> Monomial | None:
-    """The term to express by the others: unknowns before known sizes, bulky before plain, late before early."""
+    """The term to express by the others: unknown before known, bulky before plain, late before early."""
     best: tuple[tuple[int, ...], Monomial] | None = None
     for monomial, factor in zero.terms.items():
         term = from_terms({monomial: factor})

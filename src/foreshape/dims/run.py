@@ -11,8 +11,12 @@ from typing import Any, Final
 from foreshape.dims.conditions import Condition, at_least
 from foreshape.dims.expr import UNKNOWN, Dim, Expr, symbol, symbols_of
 from foreshape.dims.facts import Facts
-from foreshape.dims.learning import learn
+from foreshape.dims.learning import bound_new, learn
 from foreshape.errors import ShapeError
+
+
+def _place(node: Any) -> str:
+    return f"node {node.label} ({node.location})" if node.location else f"node {node.label}"
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Requirement:
     node: Any = None
 
     def __str__(self) -> str:
-        return f"{self.condition}, from node {self.node.label}" if self.node else str(self.condition)
+        return f"{self.condition}, from {_place(self.node)}" if self.node else str(self.condition)
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Assumption:
     condition: bool | Condition | None = None  # the statement, where it is one about sizes
 
     def __str__(self) -> str:
-        return f"{self.statement}, at node {self.node.label}" if self.node else self.statement
+        return f"{self.statement}, at {_place(self.node)}" if self.node else self.statement
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ class Run:
         self.is_cautious = is_cautious  # nothing may be assumed: rules say less instead
         self.facts = Facts()
         self.requirements: list[Requirement] = []
-        self.confined: list[tuple[Any, str]] = []  # (node, what its body needs), where no requirement can say it
+        self.confined: list[
+            tuple[Any, str]
+        ] = []  # (node, what its body needs), where no requirement can say it
         self.assumptions: dict[str, Assumption] = {}
         self.unknowns: dict[str, Unknown] = {}
         self.shared: dict[Hashable, Dim] = {}  # unknowns that are a fixed function of something
@@ -99,8 +105,9 @@ class Run:
         kind: str = UNKNOWN,
         definition: Dim | None = None,
     ) -> Dim:
-        if low is not None and low == high:
-            return low
+        low, high = (None if end is None else self.facts.simplify(end) for end in (low, high))
+        if high is not None and (low == high or (high == 0 and kind == UNKNOWN)):
+            return high
         name = ""
         while not name or name in self.names:
             count = self._counts[stem] = self._counts.get(stem, -1) + 1
@@ -109,10 +116,10 @@ class Run:
         self.declare([fresh])
         self.unknowns[name] = Unknown(fresh, cause, self.node, definition)
         if low is not None:
-            self.facts.learn(at_least(fresh, low))
+            bound_new(self.facts, at_least(fresh, low))
         if high is not None:
-            self.facts.learn(at_least(high, fresh))
-        return self.facts.simplify(fresh)
+            bound_new(self.facts, at_least(high, fresh))
+        return fresh
 
     def mark(self) -> Callable[[Dim | Condition], bool]:
         """A test of whether a formula or a condition holds only symbols that exist by now."""

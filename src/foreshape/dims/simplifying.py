@@ -22,7 +22,7 @@ from foreshape.dims.expr import (
     split_on,
     without,
 )
-from foreshape.dims.forms import broadcast_of, conditional, extreme, map_atoms, operands, rebuild, question_of
+from foreshape.dims.forms import broadcast_of, conditional, extreme, map_atoms, operands, question_of, rebuild
 
 if TYPE_CHECKING:
     from foreshape.dims.facts import Facts
@@ -89,6 +89,11 @@ class Simplifier:
             residue = self._facts.residue(x - x.constant, n)
             if residue is not None and x.constant:
                 return (x - x.constant) // n + (residue + x.constant) // n
+            # Where h % 2 == 0, h*w // 2 is (h // 2)*w.
+            (monomial, *others) = x.terms
+            for each in monomial if residue == 0 and not others and len(monomial) > 1 else ():
+                if self._facts.residue(each.expr, n) == 0:
+                    return x // each.expr * (each.expr // n)
         return atom.expr
 
     def _fold_terms(self, dim: Dim) -> Dim:

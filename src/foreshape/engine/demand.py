@@ -94,6 +94,8 @@ class Demand:
         tensor = walk.settler.settle(walk.types[name])
         assert isinstance(tensor, Tensor)
         found = carrier and walk.recompute(carrier)[carrier.outputs.index(name)]
+        if name in walk.graph.constants:
+            found = walk.graph.peek(name)
         if not _has_value(found) and (running or name in walk.graph.constants):
             array = self._evaluator.array(name)
             found = None if array is None else Tensor.from_array(array)

@@ -23,9 +23,9 @@ class _Sighting(NamedTuple):
 
     @property
     def place(self) -> str:
-        *others, last = self.axes or [None]
-        if last is None:
+        if not self.axes:
             return "an element"
+        *others, last = self.axes
         return f"axes {', '.join(map(str, others))} and {last}" if others else f"axis {last}"
 
 
@@ -82,7 +82,7 @@ class Fault:
             return [places[0] for places in seen if places]
         pairs = [[first, second] for first in seen[0] for second in seen[1]]
         pairs.sort(key=lambda pair: pair[0].name == pair[1].name)
-        aligned = [] if self._contracts else [found for pair in pairs if (found := _aligned(*pair))]
+        aligned = [] if self._contracts else [facing for pair in pairs if (facing := _aligned(*pair))]
         return (aligned or pairs)[0]
 
 
@@ -92,12 +92,17 @@ def origin_of(name: str, graph: Graph) -> str:
     if name in graph.constants:
         return "an initializer" if name in getattr(graph, "initializers", ()) else "a constant"
     producer = graph.producers.get(name)
-    return f'from node "{producer.label}" ({producer.call.name})' if producer else "from the enclosing graph"
+    if producer is None:
+        return "from the enclosing graph"
+    location = f", at {producer.location}" if producer.location else ""
+    return f'from node "{producer.label}" ({producer.call.name}){location}'
 
 
 def _sight(size: object, name: str, tensor: Tensor) -> _Sighting | None:
     axes = [axis for axis, each in enumerate(tensor.shape or ()) if each == size]
-    return _Sighting(size, name, tensor, axes) if axes or size in (tensor.value or tensor.span or ()) else None
+    return (
+        _Sighting(size, name, tensor, axes) if axes or size in (tensor.value or tensor.span or ()) else None
+    )
 
 
 def _aligned(first: _Sighting, second: _Sighting) -> list[_Sighting]:

@@ -125,7 +125,7 @@ def override_inputs(graph: Graph, inputs: Mapping[str, Any]) -> None:
 def start_run(
     run: Run, inputs: Mapping[str, Type], dims: Mapping[str, int | str], assume: Sequence[str]
 ) -> tuple[dict[str, Dim], dict[str, Type]]:
-    """Tell the run what the user says of the input sizes. Returns the bound sizes, and the inputs with them."""
+    """Tell the run what the user says of the input sizes. Returns those bound, and the inputs with them."""
     names = size_names(inputs.values())
     sizes = {_known(name, names): _size(name, size) for name, size in dims.items()}
     bound = {

@@ -55,7 +55,7 @@ class _Trial(NamedTuple):
 def iterate(
     step: Step, initial: list[Type], limit: Dim | None, starts: Dim | None
 ) -> tuple[Dim, list[Type], list[Type]]:
-    """(turns, final state, type of each item). `limit` is None for none; `starts` is a flag, or None for data."""
+    """(turns, final state, type of each item). `starts` is a flag, or None where data decides."""
     if starts == 0 or (limit is not None and proves(at_least(0, limit))):
         return 0, initial, []
     try:
@@ -112,7 +112,10 @@ class _Loop:
         )
         if proves(at_least(turns, 1)):
             final = [_unwrapped(each, last) for each, last in zip(final, trial.turn.state)]
-        return turns, final, self._outside(trial.turn.items, turns, "it is worked out inside a loop")
+        items = self._outside(trial.turn.items, turns, "it is worked out inside a loop")
+        if any(size not in old.sizes() for new, old in zip(items, trial.turn.items) for size in new.sizes()):
+            self._run.confined.append((self._run.node, "every turn must give a stacked output one shape"))
+        return turns, final, items
 
     def _try(self, state_at: Callable[[Dim], list[Type]]) -> _Trial:
         run, limit = self._run, self._limit

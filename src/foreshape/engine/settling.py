@@ -42,7 +42,7 @@ class Settler:
 
     def _shorten(self, size: Dim) -> Dim:
         run = self._run
-        size = run.facts.simplify(size)
+        given, size = size, run.facts.simplify(size)
         if isinstance(size, int):
             return size
         if (
@@ -50,7 +50,7 @@ class Settler:
             or len(str(size)) <= MAX_FORMULA
             or (size.atom and size.atom.name)
         ):
-            if run.facts.simplify(size) is size:
+            if size is given:
                 self._final.add(size)
             return size
         if size not in run.shared:

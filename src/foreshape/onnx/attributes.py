@@ -6,10 +6,9 @@ from typing import Any, Final
 
 from onnx import AttributeProto, TensorProto
 
-from foreshape.onnx.constants import header_of_sparse, load_array
-from foreshape.onnx.dtypes import DTYPE_OF
+from foreshape.onnx.constants import header_of_sparse, load_array, small_value
 from foreshape.onnx.type_protos import read_type
-from foreshape.types import MAX_CARRIED, UNKNOWN_DTYPE, Tensor
+from foreshape.types import MAX_CARRIED, Tensor
 
 
 def _text(data: bytes) -> str:
@@ -17,10 +16,9 @@ def _text(data: bytes) -> str:
 
 
 def _tensor(proto: TensorProto) -> Tensor:
-    array = load_array(proto, None) if prod(proto.dims) <= MAX_CARRIED else None
-    if array is None:
-        return Tensor(DTYPE_OF.get(proto.data_type, UNKNOWN_DTYPE), proto.dims)
-    return Tensor.from_array(array)
+    found = small_value(proto)
+    array = load_array(proto, None) if found.value is None and prod(proto.dims) <= MAX_CARRIED else None
+    return found if array is None else Tensor.from_array(array)
 
 
 _DECODERS: Final[dict[int, Callable[[AttributeProto], Any]]] = {

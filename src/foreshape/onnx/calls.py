@@ -79,7 +79,7 @@ class OnnxCall(Call):
     def fault(self) -> str | None:
         """What the schema finds wrong with it, whatever its inputs."""
         kinds = self._kinds or dict.fromkeys(self.attributes)
-        return self.schema and self.schema.attribute_fault(kinds, self.output_count)
+        return self.schema.attribute_fault(kinds, self.output_count) if self.schema else None
 
     def infer(self, inputs: Sequence[Type | None]) -> Any:
         assert self.operator is not None
@@ -96,9 +96,12 @@ class OnnxCall(Call):
         except Exception as error:
             self._check(inputs)
             if isinstance(error, TypeError | AttributeError):
-                _check_signature(self.operator, inputs, arguments)
+                check_signature(self.operator, inputs, arguments)
             raise
-        if type(result) is not Tensor or self.output_count != 1:
+        made = len(result) if type(result) in (tuple, list) else 1
+        if made != self.output_count and not (
+            made > self.output_count > 0 and self.operator.optional_outputs
+        ):
             self._check(inputs)
         return result
 
@@ -121,7 +124,7 @@ class OnnxCall(Call):
         return cpu_kernels, reference_evaluator
 
 
-def _check_signature(operator: Operator, inputs: Sequence[Type | None], arguments: Mapping[str, Any]) -> None:
+def check_signature(operator: Operator, inputs: Sequence[Type | None], arguments: Mapping[str, Any]) -> None:
     """Without a schema, the rule's own signature says what a node must have."""
     try:
         bound = inspect.signature(operator.rule).bind(*inputs, **arguments)
@@ -129,13 +132,17 @@ def _check_signature(operator: Operator, inputs: Sequence[Type | None], argument
         raise ShapeError(f"its inputs or attributes do not fit the operator: {error}") from None
     for name, given in bound.arguments.items():
         parameter = bound.signature.parameters[name]
-        wanted = _CHECKED_ANNOTATIONS.get(str(getattr(parameter.annotation, "__name__", parameter.annotation)))
+        wanted = _CHECKED_ANNOTATIONS.get(
+            str(getattr(parameter.annotation, "__name__", parameter.annotation))
+        )
         values = given if parameter.kind is parameter.VAR_POSITIONAL else [given]
         if wanted and parameter.kind is not parameter.VAR_KEYWORD:
             for value in values:
                 if not isinstance(value, wanted):
                     found = "missing" if value is None else repr(value)
-                    raise ShapeError(f"its {name} must be of type {wanted.__name__}, and is {found}") from None
+                    raise ShapeError(
+                        f"its {name} must be of type {wanted.__name__}, and is {found}"
+                    ) from None
 
 
 class FunctionCall(Call):

@@ -1,6 +1,7 @@
 """Read constants: the type always, the elements only where they are few or asked for."""
 
 import struct
+from collections.abc import Container, Iterable
 from math import prod
 from pathlib import Path
 from typing import Any, Final
@@ -11,13 +12,16 @@ from foreshape.errors import ModelError
 from foreshape.onnx.dtypes import DTYPE_OF
 from foreshape.onnx.weights import with_elements
 from foreshape.types import MAX_CARRIED, UNKNOWN_DTYPE, Tensor
+from foreshape.types.tensor import is_ordinary
 
-# The dtypes of shape arithmetic, which are read at once: how `struct` unpacks each, and its typed field.
-_INDEX_LAYOUTS: Final = {
+# How `struct` unpacks each dtype of shape arithmetic, and its typed field.
+_LAYOUTS: Final = {
     "int64": ("q", "int64_data"),
     "int32": ("i", "int32_data"),
     "bool": ("?", "int32_data"),
+    "float32": ("f", "float_data"),
 }
+_READ_AT_ONCE: Final = frozenset({"int64", "int32", "bool"})
 _LIST_ATTRIBUTES: Final = {
     "value_int": TensorProto.INT64,
     "value_ints": TensorProto.INT64,
@@ -28,29 +32,33 @@ _LIST_ATTRIBUTES: Final = {
 }
 
 
-class ConstantReader:
-    """Remembers what it has read, since a model repeats the same few constants."""
-
-    def __init__(self) -> None:
-        self._seen: dict[tuple[Any, ...], Tensor] = {}
-
-    def type_of(self, proto: TensorProto) -> Tensor:
-        dtype, shape = DTYPE_OF.get(proto.data_type, UNKNOWN_DTYPE), proto.dims[:]
-        data = None
-        if dtype in _INDEX_LAYOUTS and prod(shape) <= MAX_CARRIED:
-            data = proto.raw_data or tuple(getattr(proto, _INDEX_LAYOUTS[dtype][1]))
+def types_of(protos: Iterable[TensorProto], valued: Container[str] = _READ_AT_ONCE) -> list[Tensor]:
+    """With their elements, where those are few and of a `valued` dtype. Models repeat a few constants."""
+    seen: dict[tuple[Any, ...], Tensor] = {}
+    types = []
+    for proto in protos:
+        dtype, shape, data = DTYPE_OF.get(proto.data_type, UNKNOWN_DTYPE), proto.dims[:], None
+        if dtype in valued and prod(shape) <= MAX_CARRIED:
+            data = proto.raw_data or tuple(getattr(proto, _LAYOUTS[dtype][1])[:])
         key = (dtype, data, *shape)
-        found = self._seen.get(key)
-        if found is None:
-            found = self._seen[key] = Tensor(dtype, shape, _elements(dtype, prod(shape), data))
-        return found
+        if key not in seen:
+            seen[key] = Tensor(dtype, shape, None if data is None else _elements(dtype, prod(shape), data))
+        types.append(seen[key])
+    return types
 
 
-def _elements(dtype: str, count: int, data: bytes | tuple[int, ...] | None) -> tuple[int, ...] | None:
+def small_value(proto: TensorProto) -> Tensor:
+    """Its type with its elements, where they can be had without numpy, whose first use is slow."""
+    return types_of([proto], _LAYOUTS)[0]
+
+
+def _elements(dtype: str, count: int, data: bytes | tuple[Any, ...]) -> tuple[Any, ...] | None:
     if isinstance(data, bytes):
-        layout = f"<{count}{_INDEX_LAYOUTS[dtype][0]}"
-        data = struct.unpack(layout, data) if count >= 0 and struct.calcsize(layout) == len(data) else None
-    if data is None or len(data) != count:
+        layout = f"<{count}{_LAYOUTS[dtype][0]}"
+        if count < 0 or struct.calcsize(layout) != len(data):
+            return None
+        data = struct.unpack(layout, data)
+    if len(data) != count or (dtype == "float32" and not all(map(is_ordinary, data))):
         return None
     return tuple([int(bool(flag)) for flag in data]) if dtype == "bool" else data
 
@@ -79,7 +87,7 @@ def header_of_sparse(sparse: Any) -> TensorProto:
 
 
 def load_array(proto: TensorProto, folder: Path | None) -> Any:
-    """The elements as a numpy array, or None if they are not at hand. onnx keeps external reads inside the folder."""
+    """A numpy array, or None if it is not at hand. onnx keeps external reads inside the folder."""
     try:
         proto = with_elements(proto)
         if proto.data_location != TensorProto.EXTERNAL:

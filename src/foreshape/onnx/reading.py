@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +19,7 @@ from foreshape.errors import ModelError, UsageError
 from foreshape.graph import BLANK, Call, Graph, Node
 from foreshape.onnx.attributes import decode_attribute
 from foreshape.onnx.calls import FunctionCall, OnnxCall, qualified
-from foreshape.onnx.constants import ConstantReader, header_of_sparse, held_by, load_array
+from foreshape.onnx.constants import header_of_sparse, held_by, load_array, small_value, types_of
 from foreshape.onnx.schemas import newest_opset
 from foreshape.onnx.type_protos import read_type
 from foreshape.types import ANYTHING, Type
@@ -39,6 +40,9 @@ class OnnxGraph(Graph):
 
     def load(self, constant: str) -> Any:
         return load_array(self.sources[constant], self.folder)
+
+    def peek(self, constant: str) -> Type | None:
+        return small_value(self.sources[constant])
 
     def declared(self, name: str) -> Type | None:
         found = read_type(self._declarations[name]) if name in self._declarations else ANYTHING
@@ -110,7 +114,6 @@ class _Reader:
 
     def __init__(self, model: ModelProto, folder: Path | None, checks: bool) -> None:
         self.folder, self.checks = folder, checks
-        self.constants = ConstantReader()
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.function_calls: dict[tuple[Any, ...], Call] = {}
         self.open_functions: list[FunctionProto] = []
@@ -133,10 +136,8 @@ class _Scope:
         weights = [*proto.initializer[:], *map(header_of_sparse, proto.sparse_initializer)]
         graph.sources = {weight.name: weight for weight in weights}
         if len(graph.sources) < len(weights):
-            names = [weight.name for weight in weights]
-            raise ModelError(
-                f'the tensor "{next(n for n in names if graph.sources.pop(n, None) is None)}" is defined twice'
-            )
+            twice = Counter(weight.name for weight in weights).most_common(1)[0][0]
+            raise ModelError(f'the tensor "{twice}" is defined twice')
         for value in proto.input:
             name = value.name
             if name in graph.inputs:
@@ -183,7 +184,7 @@ class _Scope:
                     continue
                 calls[key] = call
             add(Node(call, proto.input[:], outputs, proto))
-        graph.constants = dict(zip(sources, map(self._reader.constants.type_of, sources.values())))
+        graph.constants = dict(zip(sources, types_of(sources.values())))
 
     def _resolved(self, attributes: Iterable[AttributeProto]) -> Any:
         """With each reference replaced by the caller's attribute, or dropped if the caller gave none."""

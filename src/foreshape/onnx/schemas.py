@@ -39,12 +39,12 @@ class Schema:
 
     def __init__(self, definition: defs.OpSchema) -> None:
         self.definition = definition
-        self._attributes = definition.attributes
+        self._attributes: Mapping[str, Any] = definition.attributes
         self._accepted: set[tuple[str, ...]] = set()
         self._defaults: dict[str, Any] = {}
 
     @cached_property
-    def _inputs(self) -> list[defs.OpSchema.FormalParameter]:
+    def _inputs(self) -> Sequence[defs.OpSchema.FormalParameter]:
         return self.definition.inputs
 
     def defaults(self, wanted: frozenset[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -136,4 +136,6 @@ class TypeEncoder(dict[Dim | None, bytes]):
 
 
 def to_type_proto(each: Type, names: Container[str] = ()) -> TypeProto:
-    return TypeProto.FromString(TypeEncoder(names).encode(each))
+    proto = TypeProto()
+    proto.ParseFromString(TypeEncoder(names).encode(each))
+    return proto

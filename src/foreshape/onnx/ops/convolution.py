@@ -25,8 +25,8 @@ def _shapes(x: Tensor, w: Tensor, kernel_shape: Ints) -> tuple[Shape, Shape]:
 
 @op("Conv")
 def conv(
-    x: Tensor, w: Tensor, b: Tensor | None = None, *,
-    auto_pad: str, group: int, kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+    x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", group: int = 1,
+    kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
 ) -> Tensor:  # fmt: skip
     source, weight = _shapes(x, w, kernel_shape)
     windows = read_windows(weight[2:], strides, dilations, pads, auto_pad)
@@ -39,8 +39,8 @@ def conv(
 
 @op("ConvTranspose")
 def conv_transpose(
-    x: Tensor, w: Tensor, b: Tensor | None = None, *,
-    auto_pad: str, group: int, kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+    x: Tensor, w: Tensor, b: Tensor | None = None, *, auto_pad: str = "NOTSET", group: int = 1,
+    kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
     output_padding: Ints = (), output_shape: Ints = (),
 ) -> Tensor:  # fmt: skip
     source, weight = _shapes(x, w, kernel_shape)

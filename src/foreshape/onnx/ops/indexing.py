@@ -2,7 +2,18 @@
 
 from typing import Final
 
-from foreshape.dims import Dim, assume, at_least, case_by_case, equal, proves, require, unify, unknown
+from foreshape.dims import (
+    Dim,
+    assume,
+    at_least,
+    case_by_case,
+    equal,
+    may_assume,
+    proves,
+    require,
+    unify,
+    unknown,
+)
 from foreshape.errors import ShapeError
 from foreshape.onnx.ops.arguments import Ints, is_known, numbers, sizes
 from foreshape.registry import op
@@ -23,6 +34,8 @@ def _is_beyond(bound: Dim, size: Dim) -> bool:
     if isinstance(size, int):
         return abs(bound) > size
     if abs(bound) < 1 << 62 and not proves(fits := at_least(_INT32_MAX, size)):
+        if not may_assume():
+            return False
         assume(f"{size} is below 2**31, so that a bound of {bound} is past its end", fits)
     return True
 
@@ -69,7 +82,7 @@ def slice_(
 
 
 @op("Gather", carries=True)
-def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return gathering.gather(x, indices, axis)
 
 

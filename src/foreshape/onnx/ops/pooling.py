@@ -9,6 +9,7 @@ from foreshape.dims import (
     equal,
     proves,
     require,
+    unknown,
 )
 from foreshape.errors import ShapeError
 from foreshape.onnx.ops.arguments import Ints
@@ -44,16 +45,36 @@ def _positions(size: Dim, window: Window, auto_pad: str, ceil_mode: int) -> Dim:
     return divide_toward_zero(slack, window.stride) + 1
 
 
-@op("MaxPool", "AveragePool", "LpPool", optional_outputs=True)
+@op("MaxPool", "LpPool", optional_outputs=True)
 def pool(
-    x: Tensor, *,
-    kernel_shape: Ints, auto_pad: str, ceil_mode: int = 0, strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+    x: Tensor, *, kernel_shape: Ints, auto_pad: str = "NOTSET",
+    ceil_mode: int = 0, strides: Ints = (), dilations: Ints = (), pads: Ints = (),
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     source = x.of_rank(len(kernel_shape) + 2)
     _require_filled(source)
     windows = read_windows(kernel_shape, strides, dilations, pads, auto_pad)
     shape = (*source[:2], *[_positions(size, w, auto_pad, ceil_mode) for size, w in zip(source[2:], windows)])
     return Tensor(x.dtype, shape), Tensor("int64", shape)
+
+
+@op("AveragePool")
+def average_pool(
+    x: Tensor, *, kernel_shape: Ints, auto_pad: str = "NOTSET",
+    ceil_mode: int = 0, strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+) -> Tensor:  # fmt: skip
+    """Under SAME with dilations, ONNX's own tests contradict onnxruntime, so neither size is claimed."""
+    y, _ = pool(
+        x, kernel_shape=kernel_shape, auto_pad=auto_pad,
+        ceil_mode=ceil_mode, strides=strides, dilations=dilations, pads=pads,
+    )  # fmt: skip
+    if auto_pad not in SAME or max(dilations, default=1) == 1:
+        return y
+    source, shape = x.of_rank(y.rank), list(y.dims)
+    for axis, stride in enumerate(strides or [1] * len(kernel_shape), 2):
+        if not proves(equal(specified := ceil_divide(source[axis], stride), shape[axis])):
+            cause = "onnxruntime and the spec differ on SAME padding with dilations"
+            shape[axis] = unknown(cause, "pooled", low=shape[axis], high=specified)
+    return Tensor(x.dtype, shape)
 
 
 @op("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")

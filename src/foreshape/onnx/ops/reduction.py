@@ -24,7 +24,7 @@ REDUCTIONS: dict[str, Compute | None] = {
 def _bind_reduction(name: str, combine: Compute | None) -> None:
     @op(name, needs=(1,), carries=combine is not None)
     def reduction(
-        x: Tensor, axes: Tensor | Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+        x: Tensor, axes: Tensor | Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
         if not is_known(axes):
             if not keepdims:

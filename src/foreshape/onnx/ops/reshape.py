@@ -1,7 +1,6 @@
 """Reshape, whose target gives 0 and -1 meanings of their own."""
 
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Iterable, Sequence
 
 from foreshape.dims import (
     Dim,
@@ -11,15 +10,19 @@ from foreshape.dims import (
     choose,
     current,
     equal,
+    may_assume,
+    product,
     proves,
     require,
     unequal,
     unknown,
 )
+from foreshape.dims.division import divide_exactly
 from foreshape.errors import ShapeError
 from foreshape.onnx.ops.creation import target_sizes
 from foreshape.registry import op
 from foreshape.rules.reshaping import reshape
+from foreshape.rules.values import with_size
 from foreshape.types import Tensor
 
 
@@ -38,16 +41,29 @@ def reshape_(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
         return Tensor(
             x.dtype, [unknown("the input's shape is unknown") if size == -1 else size for size in target]
         )
-    if inferred is not None:
-        if allowzero and 0 in target:
-            return _beside_zeros(x, target, inferred)
-        for axis, size in enumerate(target):
-            if axis != inferred and not proves(filled := at_least(size, 1)):
-                if allowzero or not (stated[axis] == 0 or axis >= len(x.shape or ()) or size == x.dims[axis]):
-                    assume(f"{size} is not 0, beside a -1 in a Reshape", filled)
-                else:
-                    require(filled, "a -1 cannot be worked out beside a size of 0", size)
+    if inferred is None:
+        return reshape(x, target)
+    if allowzero and 0 in target:
+        return _beside_zeros(x, target, inferred)
+    doubtful = {axis: n for axis, n in enumerate(target) if axis != inferred and not proves(at_least(n, 1))}
+    if allowzero and doubtful:
+        if _cancel_out(doubtful.values(), x):
+            return reshape(x, target, inferred)
+        if not may_assume():
+            return Tensor(x.dtype, with_size(tuple(target), inferred, unknown("a -1 may stand beside a 0")))
+    for axis, size in doubtful.items():
+        may_copy = size == stated[axis] and axis < len(x.shape or ()) and size != x.dims[axis]
+        if allowzero or (may_copy and may_assume()):
+            assume(f"{size} is not 0, beside a -1 in a Reshape", at_least(size, 1))
+        else:
+            require(at_least(size, 1), "a -1 cannot be worked out beside a size of 0", size)
     return reshape(x, target, inferred)
+
+
+def _cancel_out(sizes: Iterable[Dim], x: Tensor) -> bool:
+    """Whether these are just the sizes of `x` that may be 0. Then a -1 comes to the same, 0 or not."""
+    doubtful = [size for size in x.shape or () if not proves(at_least(size, 1))]
+    return x.shape is not None and sorted(sizes, key=id) == sorted(doubtful, key=id)
 
 
 def _meant(x: Tensor, axis: int, size: Dim, allowzero: int, inferred: int | None) -> Dim:
@@ -64,7 +80,7 @@ def _meant(x: Tensor, axis: int, size: Dim, allowzero: int, inferred: int | None
     copied = x.shape[axis]
     if size in (0, copied):
         return copied
-    if _empties(size, x.shape):
+    if may_assume() and _empties(size, x.shape):
         assume(f"{size} is not 0, which a Reshape would read as 'copy'", unequal(size, 0))
         return size
     return choose(unequal(size, 0), size, copied)
@@ -72,10 +88,10 @@ def _meant(x: Tensor, axis: int, size: Dim, allowzero: int, inferred: int | None
 
 def _empties(size: Dim, shape: Sequence[Dim]) -> bool:
     """Whether a tensor of this shape is empty whenever the size is 0."""
-    if size in shape:
+    if size in shape or (isinstance(size, Expr) and divide_exactly(product(shape), size) is not None):
         return True
     facts = current().facts.given(equal(size, 0))
-    return facts is None or facts.proves(equal(prod(shape), 0))
+    return facts is None or facts.proves(equal(product(shape), 0))
 
 
 def _beside_zeros(x: Tensor, target: list[Dim], inferred: int) -> Tensor:

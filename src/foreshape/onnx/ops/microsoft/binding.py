@@ -5,7 +5,7 @@ from typing import Any, Final, TypeVar
 
 from foreshape.dims import Dim, at_least, require, unify
 from foreshape.errors import Undecided
-from foreshape.onnx.calls import OnnxCall, _check_signature
+from foreshape.onnx.calls import OnnxCall, check_signature
 from foreshape.registry import Rule, op
 from foreshape.rules.matching import require_rank_from
 from foreshape.types import ANYTHING, Tensor
@@ -28,7 +28,7 @@ def standard(op_type: str, /, *inputs: Tensor | None, **attributes: Any) -> Tens
     except Undecided:
         return Tensor((inputs[0] or ANYTHING).dtype)
     except (TypeError, AttributeError):
-        _check_signature(call.operator, inputs, call.arguments)
+        check_signature(call.operator, inputs, call.arguments)
         raise
     return outputs if isinstance(outputs, Tensor) else outputs[0]
 
