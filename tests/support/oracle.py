@@ -30,7 +30,7 @@ OPSETS = {"": 22, "ai.onnx.ml": 3}  # any other domain is at 1
 
 
 class Fed(NamedTuple):
-    """An input whose data matters: `data` is broadcast to its shape, or is a function of the sizes by name."""
+    """An input whose data matters: `data` is broadcast to its shape, or is a function of the sizes."""
 
     type: str
     data: Any
@@ -53,10 +53,8 @@ class Case:
     data_decides: bool = False  # some size of an output does not follow from the input sizes
     sizes: dict = field(default_factory=dict)  # the values to try for a name, in place of SIZES
     omitted: tuple = ()  # the positions of outputs that the node leaves out
-    declared: dict = field(
-        default_factory=dict
-    )  # by position, dtypes of outputs that onnxruntime cannot infer
-    runner: Any = None  # makes something with a session's `run` from the model, if a plain session will not do
+    declared: dict = field(default_factory=dict)  # by position, output dtypes that onnxruntime cannot infer
+    runner: Any = None  # makes something that can `run` the model, where a plain session will not do
     documented: tuple = ()  # the types of the first outputs, as the schema's text gives them
     text: str | None = None  # then `inputs` holds the Fed, by name: {"turns": 3}
 

@@ -1,7 +1,8 @@
 import pytest
 from support.oracle import Case, filled, hold
 
-HEADER = '<ir_version: 10, opset_import: ["": {}]> rows ({}) => ({}) <int64 one = {{1}}, int64 two = {{2}}> {{ {} }}'
+HEADER = """<ir_version: 10, opset_import: ["": {}]>
+rows ({}) => ({}) <int64 one = {{1}}, int64 two = {{2}}> {{ {} }}"""
 PAIR = "both = SequenceConstruct(x, z)"
 ADD_ROWS = "(total, row) => (next, kept) { next = Add(total, row) kept = Identity(next) }"
 GROW = """(int64 i, bool go, old) => (bool on, new, kept) {
@@ -34,7 +35,8 @@ CASES = [
     row(
         "If",
         """count = Size(x)  many = Greater(count, two)
-        y = If<then_branch = a () => (t) { t = Identity(x) }, else_branch = b () => (e) { e = Identity(z) }>(many)""",
+        y = If<then_branch = a () => (t) { t = Identity(x) },
+               else_branch = b () => (e) { e = Identity(z) }>(many)""",
     ),
     row("Loop", f'y, stack = Loop<body = g {GROW}>(two, "", x)', "y, stack"),
     row(

@@ -5,6 +5,7 @@ from foreshape.errors import ShapeError
 from foreshape.onnx.ops.arguments import common_dtype
 from foreshape.registry import op
 from foreshape.rules.elementwise import require_stretches
+from foreshape.rules.gathering import require_in_range
 from foreshape.rules.matching import matched, quotient, require_rank_from
 from foreshape.rules.values import normalize_axis, with_size
 from foreshape.types import Shape, Tensor
@@ -128,6 +129,8 @@ def rotary_embedding(
     matched(positions, tokens, "position_ids")
     if positions is None and cos.shape is not None:
         matched(cos, (*tokens, cos.of_rank(3, "cos_cache")[2]), "cos_cache")
+    elif positions is not None and cos.shape is not None:
+        require_in_range(positions, cos.of_rank(2, "cos_cache")[0], wraps=False)
     return x.bare
 
 

@@ -136,7 +136,8 @@ def linear_classifier(
 @op(*_ml("SVMClassifier"))
 def svm_classifier(
     x: Tensor, *,
-    vectors_per_class: Ints = (), prob_a: Labels = (), classlabels_ints: Labels = (), classlabels_strings: Labels = (),
+    vectors_per_class: Ints = (), prob_a: Labels = (),
+    classlabels_ints: Labels = (), classlabels_strings: Labels = (),
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Support vectors without probabilities give a score for each pair of classes."""
     classes = len(classlabels_strings or classlabels_ints) or 1

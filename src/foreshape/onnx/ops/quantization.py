@@ -67,7 +67,8 @@ def qlinear_matmul(
 @op("ConvInteger")
 def conv_integer(
     x: Tensor, w: Tensor, *_: Tensor | None,
-    auto_pad: str, group: int, kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
+    auto_pad: str = "NOTSET", group: int = 1,
+    kernel_shape: Ints = (), strides: Ints = (), dilations: Ints = (), pads: Ints = (),
 ) -> Tensor:  # fmt: skip
     return conv(
         x, w, auto_pad=auto_pad, group=group, kernel_shape=kernel_shape, strides=strides, dilations=dilations,

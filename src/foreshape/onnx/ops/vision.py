@@ -6,7 +6,8 @@ from foreshape.onnx.ops.arguments import Ints, common_dtype
 from foreshape.onnx.ops.creation import target_sizes
 from foreshape.onnx.ops.windows import read_windows
 from foreshape.registry import op
-from foreshape.rules.matching import matched, quotient, require_rank_from
+from foreshape.rules.images import from_patches, on_grid
+from foreshape.rules.matching import matched, require_rank_from
 from foreshape.rules.values import normalize_axes
 from foreshape.rules.window import convolution_channels
 from foreshape.types import Shape, Tensor
@@ -45,10 +46,9 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints) -> Tensor:
 @op("GridSample")
 def grid_sample(x: Tensor, grid: Tensor) -> Tensor:
     rank = grid.rank if x.shape is None else x.rank
-    x, grid = Tensor(x.dtype, x.of_rank(rank)), Tensor(grid.dtype, grid.of_rank(rank, "the grid"))
+    x = Tensor(x.dtype, x.of_rank(rank))
     require_rank_from(x, 3)
-    batch, *space, _ = matched(grid, (x.dims[0], *grid.dims[1:-1], rank - 2), "the grid")
-    return Tensor(x.dtype, (batch, x.dims[1], *space))
+    return Tensor(x.dtype, on_grid(x.dims, grid))
 
 
 @op("AffineGrid", needs=(1,))
@@ -90,13 +90,8 @@ def col2im(
 ) -> Tensor:
     axes = len(image_shape.elements if image_shape.value is not None else block_shape.elements)
     image, block = sizes_in(image_shape, axes, "image_shape"), sizes_in(block_shape, axes, "block_shape")
-    batch, rows, columns = x.of_rank(3)
     windows = read_windows(block, strides, dilations, pads, "NOTSET")
-    blocks = product(window.count(size) for size, window in zip(image, windows))
-    require(equal(columns, blocks), "there must be one column for each block", columns, blocks)
-    require(at_least(product(block), 1), "a block is empty")
-    channels = quotient(rows, product(block), "a block's size must divide the rows")
-    return Tensor(x.dtype, (batch, channels, *image))
+    return Tensor(x.dtype, from_patches(x.of_rank(3), image, windows))
 
 
 @op("DeformConv")

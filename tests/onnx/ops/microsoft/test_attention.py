@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.oracle import Fed, contrib, filled, floats, hold, ones
+from support.oracle import Fed, contrib, filled, floats, hold, ints, ones
 
 ONE, HEADS = np.float32(1), {"num_heads": 2}
 X, PROJECTION = "float32[b, s, 5]", [ones(5, 24), ones(24)]
@@ -114,6 +114,18 @@ CASES = [
         outputs=3,
         sizes=FILLED,
     ),
+    *[
+        contrib(
+            "GroupQueryAttention",
+            ["float32[b, s, 128]", None, None, None, None, LENGTHS, np.int32(3), *["float32[r, 8]"] * 2],
+            {**GROUPS, "do_rotary": rotates},
+            outputs=3,
+            sizes=FILLED,
+        )
+        for rotates in (0, 1)
+    ],
+    contrib("RotaryEmbedding", ["float32[1, 2, 4]", ints(0, 3).reshape(1, 2), *["float32[r, 2]"] * 2]),
+    contrib("RotaryEmbedding", ["float32[b, s, 4]", ints(2), *["float32[r, 2]"] * 2], sizes=FILLED),
     contrib("RotaryEmbedding", ["float32[b, s, 8]", "int64[m, t]", *TABLES]),
     contrib("RotaryEmbedding", ["float32[b, 2, s, 4]", "int64[1]", *TABLES]),
     contrib(

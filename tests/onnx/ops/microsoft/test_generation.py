@@ -4,8 +4,9 @@ import pytest
 from support.oracle import Fed, contrib, filled, hold
 
 DECODER = onnx.parser.parse_graph("""
-decoder (int32[b, s] input_ids, int32[b, s] position_ids, int32[b, t] attention_mask, float[2, b, 2, p, 4] past_0)
-    => (float[b, s, 8] logits, float[2, b, 2, t, 4] present_0)
+decoder (
+    int32[b, s] input_ids, int32[b, s] position_ids, int32[b, t] attention_mask, float[2, b, 2, p, 4] past_0
+) => (float[b, s, 8] logits, float[2, b, 2, t, 4] present_0)
 <int64[1] last = {2}, int64[3] wide = {1, 1, 8}, int64[5] by_head = {1, 0, 0, 2, 4}, int64[1] first = {0},
  int64[5] twice = {2, 1, 1, 1, 1}>
 {

@@ -9,7 +9,7 @@ from foreshape.types import UNKNOWN_DTYPE, Tensor
 def _sequences(prompt: Tensor, max_length: Tensor) -> tuple[Dim, Dim]:
     """How many there are, and how long each is. Whisper's prompt is a spectrogram, of three axes."""
     batch = prompt.shape[0] if prompt.shape else unknown("the shape of the prompt is unknown")
-    return batch, *sizes_in(max_length, 1, "max_length")
+    return batch, sizes_in(max_length, 1, "max_length")[0]
 
 
 def _vocabulary(vocab_size: int) -> Dim:

@@ -38,7 +38,7 @@ def _present(past: Tensor | None, dtype: str, fresh: Shape, is_window: int) -> T
 @contrib("GroupQueryAttention", needs=(6,), optional_outputs=True)
 def group_query_attention(
     q: Tensor, k: Tensor | None, v: Tensor | None, past_key: Tensor | None, past_value: Tensor | None,
-    lengths: Tensor, total_length: Tensor, *_: Tensor | None,
+    lengths: Tensor, total_length: Tensor, cos: Tensor | None = None, *_: Tensor | None,
     num_heads: int, kv_num_heads: int, sliding_window_cache: int = 0,
 ) -> list[Tensor]:  # fmt: skip
     batch, _heads, length, size = _output(q, k, v, num_heads, kv_num_heads)
@@ -48,6 +48,9 @@ def group_query_attention(
         require(
             at_least(total, length), "total_sequence_length is less than the query's length", total, length
         )
+    if cos is not None and cos.shape is not None:
+        rows = cos.of_rank(2, "cos_cache")[0]
+        require(at_least(rows, total), "total_sequence_length is past the end of cos_cache", total, rows)
     fresh = batch, kv_num_heads, total, size
     return [
         Tensor(q.dtype, (batch, length, num_heads * size)),

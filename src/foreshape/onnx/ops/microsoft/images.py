@@ -38,8 +38,10 @@ def fused_conv(
 
 
 @contrib("NhwcFusedConv")
-def nhwc_fused_conv(x: Tensor, w: Tensor, *others: Tensor | None, **attributes: Any) -> Tensor:
-    return fused_conv(x, w, *others, **attributes | {"channels_last": 1})
+def nhwc_fused_conv(
+    x: Tensor, w: Tensor, b: Tensor | None = None, residual: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    return fused_conv(x, w, b, residual, **attributes | {"channels_last": 1})
 
 
 @contrib("NhwcConv")

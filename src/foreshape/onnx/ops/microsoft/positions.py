@@ -4,6 +4,7 @@ from foreshape.dims import at_least, require
 from foreshape.errors import ShapeError
 from foreshape.onnx.ops.microsoft.binding import contrib
 from foreshape.onnx.ops.vision import sizes_in
+from foreshape.rules.gathering import require_in_range
 from foreshape.rules.matching import matched
 from foreshape.types import Shape, Tensor
 
@@ -27,6 +28,7 @@ def rotary_embedding(
         if cos.shape is not None and not is_packed_batching:
             rows = matched(sin, cos.of_rank(2, "cos_cache"), "sin_cache")[0]
             require(at_least(rows, tokens[1]), "the input is longer than cos_cache", tokens[1], rows)
+            require_in_range(positions, rows, wraps=False)
     return x.bare
 
 
