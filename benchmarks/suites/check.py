@@ -86,4 +86,5 @@ def run() -> None:
     tallies = {name: _tally(name, path) for name, path in exported_models().items()}
     rows = [(name, *[int(counts[each]) for each in COLUMNS], ms) for name, (counts, ms) in tallies.items()]
     total = sum((counts for counts, _ in tallies.values()), Counter[str]())
+    print("Sizes run if onnxruntime runs them on random data or on all padding.\n")
     print_table(["Model", *COLUMNS, "CPU ms"], [*rows, ("all", *map(total.__getitem__, COLUMNS), "")])

@@ -61,7 +61,7 @@ def checked(text, **sizes):
         (MASK, (1, 2, 3, 5), True),
         (TABLE, (1, 2, 70, 80), True),
         (SQUARES, (1, 3, 70, 4761, 4762), False),
-        (POINTS, (2, 70, 80), False),
+        (POINTS, (2, 70, 80), True),
     ],
     ids=["unet", "mask", "table", "squares", "points"],
 )

@@ -10,6 +10,7 @@ from onnx import AttributeProto, GraphProto, TensorProto, parser
 from support.weighty import weighty_model
 
 from foreshape.cli import main
+from foreshape.engine import body as bodies
 from foreshape.onnx import files
 from foreshape.onnx.type_protos import field
 
@@ -104,7 +105,8 @@ def path(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("data", "status", "cause"), BAD_FILES.values(), ids=BAD_FILES)
-def test_a_bad_file(data, status, cause, path):
+def test_a_bad_file(data, status, cause, path, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_EXPANSION", 20_000)  # the real limit takes seconds to reach
     path.write_bytes(data)
     assert_refused(invoke("infer", path, "-o", path), status, cause)
     assert path.read_bytes() == data and list(path.parent.iterdir()) == [path]

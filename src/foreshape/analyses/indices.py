@@ -7,6 +7,7 @@ and what it requires of the marker tells both that it reads indices, and how far
 from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple
 
+from foreshape.analyses.coordinates import coordinate_requirements
 from foreshape.analyses.entailment import options_of
 from foreshape.dims import Assumption, Comparison, Dim, Run, is_exact, symbol
 from foreshape.dims.conditions import NONNEGATIVE
@@ -44,10 +45,10 @@ class Review(NamedTuple):
 def review_indices(inference: Inference) -> Review:
     review = Review([], [], [])
     evaluator = inference.walk and Evaluator(inference.walk)
-    failed = {fault.node for fault in inference.faults}
+    settled = {*coordinate_requirements(inference), *(fault.node for fault in inference.faults)}
     for graph, types in {inference.graph: inference.types, **inference.bodies}.items():
         for lookup in _lookups(graph, types):
-            if lookup.node in failed:
+            if lookup.node in settled:
                 continue
             if lookup.is_data:
                 within = "in range" if lookup.limit is None else f"below {lookup.limit}"

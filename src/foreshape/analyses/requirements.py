@@ -6,8 +6,10 @@ Each step keeps the set as a whole equivalent: a condition is dropped or shorten
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Final
 
+from foreshape.analyses.coordinates import coordinate_requirements
 from foreshape.analyses.entailment import entails, entails_by_remainders, facts_of, options_of
 from foreshape.analyses.solving import regularity, solve
 from foreshape.dims import (
@@ -35,12 +37,17 @@ MAX_CLAUSES: Final = 6  # how many conditions one with broadcasts may be opened 
 
 def size_requirements(inference: Inference) -> list[Requirement]:
     """What the model requires of its input sizes, reduced."""
-    return reduce_requirements([each for each in inference.run.requirements if is_on_sizes(each.condition)])
+    return reduce_requirements([each for each in _stated(inference) if is_on_sizes(each.condition)])
 
 
 def data_requirements(inference: Inference) -> list[Requirement]:
     """What it requires of unknowns. No input size decides these."""
-    return _tightest(each for each in inference.run.requirements if not is_on_sizes(each.condition))
+    return _tightest(each for each in _stated(inference) if not is_on_sizes(each.condition))
+
+
+def _stated(inference: Inference) -> list[Requirement]:
+    run, more = inference.run, chain.from_iterable(coordinate_requirements(inference).values())
+    return run.requirements + [each for each in more if not run.facts.proves(each.condition)]
 
 
 def is_on_sizes(condition: Condition) -> bool:
