@@ -13,6 +13,10 @@ from foreshape.rules.signatures import Signature
 
 _F = TypeVar("_F", bound=Rule)
 _PARTS: Final = [each.name for each in fields(Operator) if each.init and each.name not in ("name", "rule")]
+BUILT_IN_DOMAINS: Final = {  # with their dots, and those below them
+    **dict.fromkeys(("ai.onnx.", "com.microsoft.", "com.ms."), "onnx"),
+    **dict.fromkeys(("aten.", "higher_order.", "python."), "torch"),
+}
 
 
 def op(
@@ -60,10 +64,9 @@ def op(
 
 def _load_built_in_rules(domain: str) -> None:
     """Of this domain, so that a clash is found at once. A domain of the user's own loads no framework."""
-    if domain in ("aten", "prims"):
-        import_module("foreshape.torch.ops")
-    elif not domain or domain.startswith(("ai.onnx", "com.microsoft", "com.ms.")):
-        import_module("foreshape.onnx.ops")
+    for start, dialect in BUILT_IN_DOMAINS.items():
+        if f"{domain or 'ai.onnx'}.".startswith(start):
+            import_module(f"foreshape.{dialect}.ops")
 
 
 def _unknown(*_: Any, **__: Any) -> None:

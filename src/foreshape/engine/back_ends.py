@@ -31,6 +31,8 @@ def remove_back_end(back_end: BackEnd) -> None:
 
 def compute(node: Node, inputs: Arrays, expected: Sequence[Type]) -> Arrays | None:
     """The first answer that has the types which the rule gave. The caller has checked node and budget."""
+    for each in filter(lambda each: each is not None, inputs):
+        each.setflags(write=False)  # other nodes and back ends read them too
     for back_end in _back_ends_for(node.call):
         try:
             outputs = back_end(node, inputs)

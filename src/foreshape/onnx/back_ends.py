@@ -40,7 +40,7 @@ _FAITHFUL: Final = frozenset({
 
 def cpu_kernels(node: Node, inputs: Arrays) -> Arrays | None:
     model = _model_of(node, inputs)
-    if model is None or _overflows(node, inputs) or _starts_empty(inputs):
+    if model is None or _overflows(node, inputs) or _starts_empty(inputs) or _is_disputed(node):
         return None
     try:
         return _in_order(node, Session(model, threads=1).run(_feeds(node, inputs)))
@@ -112,6 +112,13 @@ def _overflows(node: Node, inputs: Arrays) -> bool:
 def _starts_empty(inputs: Arrays) -> bool:
     """Some kernels end the process on an empty input."""
     return bool(inputs) and inputs[0] is not None and not inputs[0].size
+
+
+def _is_disputed(node: Node) -> bool:
+    """onnxruntime and ONNX's own tests give a dilated pool under SAME padding different sizes."""
+    attributes = node.call.attributes
+    is_same = str(attributes.get("auto_pad")).startswith("SAME")
+    return node.call.name.endswith("Pool") and is_same and max(attributes.get("dilations") or (1,)) > 1
 
 
 def _is_modest_image(stream: np.ndarray) -> bool:

@@ -126,9 +126,10 @@ class Draft:
     def sweep(self, *steps: Step) -> None:
         """Take each node through the steps. What a step appends to `nodes` goes before that node."""
         pending, self.nodes = self.nodes, []
-        resolve = self.shared.resolve
+        resolve, replaced = self.shared.resolve, self.shared.replacements.keys()
         for node in pending:
-            node.inputs = list(map(resolve, node.inputs))
+            if not replaced.isdisjoint(node.inputs):
+                node.inputs = list(map(resolve, node.inputs))
             for step in steps:
                 if step(self, node):
                     break

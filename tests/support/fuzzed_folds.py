@@ -1,0 +1,95 @@
+"""Fold random graphs, as they are and made static, and hold each against its original.
+
+PYTHONPATH=tests python -m support.fuzzed_folds FIRST_SEED COUNT
+"""
+
+import multiprocessing
+import signal
+import sys
+
+import numpy as np
+from support.folding import assert_same, operators, session
+from support.fuzzing import random_feeds
+from support.fuzzing.trial import _is_invalid, case_of
+
+import foreshape as fs
+from foreshape.onnx.runtime import Refusal, Session
+
+CPU_SECONDS = 5  # for one graph
+
+
+def run_original(seed):
+    """The model, and (sizes, feeds, outputs) for each run that is within the promise."""
+    model, draws = case_of(seed)
+    names = [name for node in model.graph.node for name in node.output if name]
+    spare = [name for name in names if name not in [each.name for each in model.graph.output]]
+    for name in np.random.default_rng(seed).permutation(spare)[: seed % 4]:  # so that more of it is live
+        model.graph.output.add(name=name)
+    try:
+        original = Session(model, names, threads=1)
+    except Refusal:
+        return model, []
+    result, runs = fs.infer(model, strict=False), []
+    for sizes in draws:
+        feeds = random_feeds(model, sizes, seed)
+        try:
+            tensors = feeds | original.run(feeds)
+        except Refusal:
+            continue
+        if not _is_invalid(result.bind(sizes).inference, tensors):
+            runs.append((sizes, feeds, [tensors[each.name] for each in model.graph.output]))
+    return model, runs
+
+
+def hold_folds(model, runs, seed):
+    general = session(fs.fold(model).model)
+    for _, feeds, expected in runs:
+        assert_same(expected, general.run(None, feeds))
+    sizes, feeds, expected = runs[seed % len(runs)]
+    static = fs.fold(model, dims=sizes).model
+    if "Loop" in operators(model):  # what onnxruntime makes of a body that never runs rests on declared sizes
+        model.graph.ClearField("input")
+        model.graph.input.extend(static.graph.input)
+        try:
+            expected = session(model).run(None, feeds)
+        except Exception:
+            return
+    assert_same(expected, session(static).run(None, feeds))
+
+
+def main(first, count):
+    """In workers, since onnxruntime crashes on some of the originals."""
+    seed, is_folding, compared, findings = (multiprocessing.RawValue("q", n) for n in (first, 0, 0, 0))
+
+    def report(what):
+        print(f"seed {seed.value}: {' '.join(what.split())[:300]}", flush=True)
+        findings.value += 1
+
+    def work():
+        while seed.value < first + count:
+            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            is_folding.value = False
+            model, runs = run_original(seed.value)
+            is_folding.value = True
+            try:
+                if runs:
+                    hold_folds(model, runs, seed.value)
+            except Exception as error:
+                report(repr(error))
+            compared.value += len(runs)
+            seed.value += 1
+
+    while seed.value < first + count:
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+        if worker.exitcode:
+            if is_folding.value:
+                report(f"the process ended with {worker.exitcode}")
+            seed.value += 1
+    print(f"{compared.value} runs compared, {findings.value} findings")
+    return 1 if findings.value else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
