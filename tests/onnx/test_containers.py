@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support.verified import outputs, parse, verified
 
 import foreshape as fs
-from support.verified import outputs, parse, verified
 
 NUMBERS = "<int64 zero = {0}, int64 two = {2}, int64 last = {-1}, bool yes = {1}>"
 
@@ -59,14 +59,18 @@ def test_a_list_that_a_loop_fills():
 def test_sequence_map_applies_its_body_to_each_item():
     text = """(float[n, 3] x) => (float[] y) {
         rows = SplitToSequence (x)
-        wide = SequenceMap (rows) <body = each (float[] row) => (float[] both) { both = Concat <axis = 1> (row, row) }>
+        wide = SequenceMap (rows) <
+            body = each (float[] row) => (float[] both) { both = Concat <axis = 1> (row, row) }
+        >
         y = ConcatFromSequence <axis = 0> (wide)
     }"""
     assert outputs(text) == ["float32[n, 6]"]
 
 
 def test_a_sequence_as_an_input_is_fed_and_sized():
-    text = """(seq(float[4, 2]) items) => (float[] y) { y = ConcatFromSequence <axis = 0, new_axis = 1> (items) }"""
+    text = """(seq(float[4, 2]) items) => (float[] y) {
+        y = ConcatFromSequence <axis = 0, new_axis = 1> (items)
+    }"""
     result = verified(text)
     assert result["y"].shape == (result["items"].length, 4, 2)
 

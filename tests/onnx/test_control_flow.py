@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from onnx import checker
+from support.verified import outputs, parse, verified
 
 import foreshape as fs
 from foreshape.onnx import infer_shapes
-from support.verified import outputs, parse, verified
 
 EITHER = [{"flag": np.array(True)}, {"flag": np.array(False)}]
 TURNS = [{"turns": np.array(count)} for count in (0, 1, 2, 3)]
@@ -80,7 +80,8 @@ def test_what_a_branch_on_data_requires_stays_inside():
 
 
 def test_a_body_that_later_sizes_rule_out_is_no_fault():
-    text = f"""(float[n] x, bool flag) => (float[] y, float[] z) <int64[2] crop = {{-5, 0}}, int64[1] one = {{1}}> {{
+    text = f"""(float[n] x, bool flag) => (float[] y, float[] z)
+    <int64[2] crop = {{-5, 0}}, int64[1] one = {{1}}> {{
         y = If (flag) {branches("Pad (x, crop)", "Identity (x)")}
         z = Reshape (x, one)
     }}"""

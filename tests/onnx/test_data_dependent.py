@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
+from support.verified import parse, verified
 
 import foreshape as fs
 from foreshape.dims import at_least, parse_dim
-from support.verified import parse, verified
 
 NUMBERS = "<float half = {0.5}, int64[1] zero = {0}, int64[1] two = {2}, float[1] overlap = {0.5}>"
 
@@ -85,7 +86,8 @@ def test_equal_counts_share_a_symbol_and_others_do_not():
     "nodes",
     [
         "y = Resize (x, none, scale)",
-        "scaled = Mul (length, scale)  down = Floor (scaled)  size = Cast <to = 7> (down)  y = ConstantOfShape (size)",
+        "scaled = Mul (length, scale)  down = Floor (scaled)  size = Cast <to = 7> (down)"
+        "  y = ConstantOfShape (size)",
         "scaled = Mul (length, scale)  size = Cast <to = 7> (scaled)  y = Resize (x, none, none, size)",
     ],
 )
@@ -107,3 +109,16 @@ def test_distinct_columns_of_a_constant_are_counted(table, count):
     text = f"(float[n] x) => (float[] y) <float{table}> {{ y = Unique <axis = 1> (table) }}"
     result = verified(text) if count else fs.infer(parse(text))  # onnxruntime aborts on the empty one
     assert result["y"].shape == (2, count)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(TensorProto.FLOAT, 2**24 + 1), (TensorProto.INT32, 2**31 + 1)])
+def test_a_negative_number_is_assumed_to_survive_its_cast_too(dtype, size):
+    text = f"""(float[n, 0] x) => (int64[] y) {{
+        length = Shape <end = 1> (x)
+        negated = Neg (length)
+        narrow = Cast <to = {dtype}> (negated)
+        y = Cast <to = 7> (narrow)
+    }}"""
+    (trial,) = fs.verify(parse(text), feeds={"x": np.empty((size, 0), np.float32)}).trials
+    assert trial.passed
+    assert [each.statement[:10] for each in trial.outside] == ["n is below"]

@@ -1,9 +1,9 @@
 """A model's own functions, held against onnxruntime."""
 
 import pytest
+from support.verified import outputs, parse, verified
 
 import foreshape as fs
-from support.verified import outputs, parse, verified
 
 LOCAL = '<domain: "local", opset_import: ["" : 21, "local" : 1]>'
 
@@ -73,6 +73,7 @@ def test_two_calls_on_different_data_do_not_share_an_unknown():
 
 
 def test_a_function_that_calls_itself_is_refused():
-    text = f"(float[n] x) => (float[] y) {{ y = local.Again (x) }} {LOCAL} Again (v) => (w) {{ w = local.Again (v) }}"
+    text = f"""(float[n] x) => (float[] y) {{ y = local.Again (x) }}
+    {LOCAL} Again (v) => (w) {{ w = local.Again (v) }}"""
     with pytest.raises(fs.ModelError, match="calls itself"):
         fs.infer(parse(text))

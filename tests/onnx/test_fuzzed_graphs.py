@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.fuzzing import random_model
+from support.fuzzing.trial import try_seed
 
 from foreshape import registry
 from foreshape.types import Tensor
-from support.fuzzing import random_model
-from support.fuzzing.trial import try_seed
 
 GRAPHS = 500
 

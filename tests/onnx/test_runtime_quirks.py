@@ -1,7 +1,6 @@
 """Where onnxruntime departs from the spec, and the corners of the spec itself. onnxruntime is the referee."""
 
 import pytest
-
 from support.verified import verified
 
 NUMBERS = """<
@@ -15,17 +14,22 @@ EXACT = {
     "window that starts in the padding": (
         "y = MaxPool <kernel_shape = [2], strides = [2], pads = [1, 1], ceil_mode = 1> (x)"
     ),
-    "VALID rounds up": 'y = MaxPool <auto_pad = "VALID", kernel_shape = [3], strides = [2], ceil_mode = 1> (x)',
+    "VALID rounds up": (
+        'y = MaxPool <auto_pad = "VALID", kernel_shape = [3], strides = [2], ceil_mode = 1> (x)'
+    ),
     "SAME with dilations": 'y = MaxPool <auto_pad = "SAME_LOWER", kernel_shape = [3], dilations = [2]> (x)',
     "kernel shorter than the stride": 'y = ConvTranspose <auto_pad = "SAME_UPPER", strides = [4]> (x, w)',
     "backwards to the greatest int32": "y = Slice (x, back, end32, along, back)",
     "backwards to the greatest int64": "y = Slice (x, back, end64, along, back)",
     "backwards from before the front": "y = Slice (x, far, far, along, back)",
     "scales ignore the region": (
-        'y = Resize <mode = "linear", coordinate_transformation_mode = "tf_crop_and_resize"> (x, region, twice)'
+        'y = Resize <mode = "linear", coordinate_transformation_mode = "tf_crop_and_resize">'
+        " (x, region, twice)"
     ),
     "a vector as a limit": "y = Range (nought, length, step)",
-    "Div truncates": "gap = Sub (length, five)  part = Div (gap, three)  size = Abs (part)  y = Expand (step, size)",
+    "Div truncates": (
+        "gap = Sub (length, five)  part = Div (gap, three)  size = Abs (part)  y = Expand (step, size)"
+    ),
     "Mod follows the divisor": "gap = Sub (length, five)  size = Mod (gap, three)  y = Expand (step, size)",
     "a computed 0 copies": (
         "size = Mod (length, along)  target = Concat <axis = 0> (size, back)  y = Reshape (x, target)"
@@ -47,3 +51,20 @@ def test_an_aspect_ratio_along_a_negative_axis_is_left_unknown():
     """onnxruntime leaves that axis as it is, and the spec resizes it."""
     nodes = 'y = Resize <axes = [-1], keep_aspect_ratio_policy = "not_larger"> (x, "", "", five)'
     assert not verified(model_of(nodes), dims={"n": 2})["y"].is_exact
+
+
+def test_average_pool_with_same_and_dilations_covers_both_answers():
+    """ONNX's own test has 3 windows here, and onnxruntime 2."""
+    window = 'auto_pad = "SAME_UPPER", kernel_shape = [3], strides = [2], dilations = [2]'
+    result = verified(model_of(f"y = AveragePool <{window}> (x)"), sizes=range(12)).bind(n=6)
+    assert result.inference.run.facts.bounds(result["y"].shape[2]) == (2, 3)
+
+
+def test_a_minus_one_beside_sizes_that_cancel_assumes_nothing():
+    text = """(float[b, s, 12] x) => (float[] y) <int64[2] heads = {-1, 4}> {
+        front = Shape <end = 2> (x)
+        target = Concat <axis = 0> (front, heads)
+        y = Reshape <allowzero = 1> (x, target)
+    }"""
+    result = verified(text)
+    assert (str(result["y"]), result.assumptions) == ("float32[b, s, 3, 4]", [])

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from support.verified import outputs, parse, verified
 
 import foreshape as fs
 from foreshape.onnx import infer_shapes
-from support.verified import outputs, parse, verified
 
 
 def test_nodes_out_of_order():

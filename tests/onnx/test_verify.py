@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
+from support.oracle import open_session
+from support.verified import parse
 
 import foreshape as fs
 from foreshape import registry
@@ -17,8 +19,6 @@ from foreshape.dims import at_least, equal, require, unknown
 from foreshape.onnx import infer_shapes
 from foreshape.onnx.runtime import Session
 from foreshape.types import Sequence, Tensor
-from support.oracle import open_session
-from support.verified import parse
 
 DECODER = Path(__file__).parents[2] / "examples" / "decoder.onnxtxt"
 RELU = "(float[n, m] x) => (float[] y) { y = Relu (x) }"

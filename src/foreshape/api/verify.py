@@ -41,6 +41,6 @@ def verify(
         raise UsageError(f"cannot verify a {type(model).__name__}; give a ModelProto or an ONNX file's path")
     graph = read_model(model, folder=folder, freeze=freeze)
     override_inputs(graph, inputs or {})
-    cases = feeds if isinstance(feeds, list | tuple) else [feeds]
+    cases: Any = feeds if isinstance(feeds, list | tuple) else [feeds]
     inference = infer_graph(graph, dims, assume)
     return verify_model(model, inference, feeds=cases, runs=runs, seed=seed, annotations=annotations)

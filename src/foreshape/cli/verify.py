@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from foreshape.cli import records
-from foreshape.cli.options import Request, model_options, parse_pairs
+from foreshape.cli.options import Request, onnx_options, parse_pairs
 from foreshape.cli.output import counted, listing, print_json, say, table
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @click.command("verify")
-@model_options
+@onnx_options
 @click.option(
     "--feed",
     "feeds",

@@ -16,6 +16,7 @@ Definition: TypeAlias = Callable[[Mapping[str, int]], Dim | None]
 """What a named size comes to, given those known so far."""
 
 _FLOAT_TOLERANCE: Final = 1e-6
+_FLOAT_EXACT: Final = 1 << 24  # float32 holds every whole number below this
 
 
 class Contradiction(NamedTuple):
@@ -173,10 +174,12 @@ class Audit:
                 yield number
 
     def _value_of(self, said: Element) -> Dim | float | None:
-        """None where it divides by zero."""
+        """None where it divides by zero, and NaN for a float of which nothing is claimed at these sizes."""
         if isinstance(said, Real):
             top, bottom = self._value_of(said.numerator), self._value_of(said.denominator)
-            if not isinstance(top, int) or not isinstance(bottom, int) or not bottom:
+            limited = map(self._value_of, said.limited)
+            fits = all(isinstance(each, int) and abs(each) < _FLOAT_EXACT for each in limited)
+            if not (fits and isinstance(top, int) and isinstance(bottom, int) and bottom):
                 return math.nan
             return math.sqrt(abs(top / bottom)) if said.is_root else top / bottom
         if not isinstance(said, Expr):
@@ -197,9 +200,9 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 def _agree(expected: float, number: _Number) -> bool:
     if not isinstance(number.said, Real) or math.isnan(expected):
         return bool(expected == number.real) or math.isnan(expected)
-    if abs(expected) >= 1 << 24 or not number.said.roundings:
+    if abs(expected) >= _FLOAT_EXACT or not number.said.roundings:
         return math.isclose(expected, number.real, rel_tol=_FLOAT_TOLERANCE)
-    return (
+    return bool(
         math.floor(expected) == math.floor(number.real)
         and abs(expected - number.real) < 0.01 + abs(expected) * _FLOAT_TOLERANCE
     )
@@ -213,4 +216,4 @@ def _spelled(said: Element) -> str:
 def _described(real: Any) -> str:
     if isinstance(real, np.ndarray):
         return str(Tensor.from_array(real, keep_value=False))
-    return {list: "a sequence", dict: "a map"}.get(type(real), "absent")
+    return "a sequence" if isinstance(real, list) else "a map" if isinstance(real, dict) else "absent"

@@ -28,7 +28,7 @@ def read_feeds(feeds: Feeds, inference: Inference) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         if len(required) != 1:
             raise UsageError(
-                f"{feeds} holds one array, and the model takes {required}; name its input, or use an .npz file"
+                f"{feeds} holds one array, and the model takes {required}; name its input, or use .npz"
             )
         given = {required[0]: given}
     if extra := [name for name in given if name not in inputs]:

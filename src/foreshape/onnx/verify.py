@@ -82,7 +82,7 @@ def verify_model(
     seed: int = 0,
     annotations: bool = False,
 ) -> Verification:
-    """Run it on each of `feeds`, or else at `runs` sampled sizes. `annotations` holds the file's claims, not ours."""
+    """Run it on each of `feeds`, or else at `runs` sampled sizes. `annotations` holds the file's claims."""
     graph = inference.graph
     assert isinstance(graph, OnnxGraph)
     claims = declared_claims(graph) if annotations else inferred_claims(inference)
@@ -135,12 +135,12 @@ def hold_inference(
     inference: Inference, claims: Mapping[str, Type], sizes: dict[str, int], tensors: Mapping[str, Any]
 ) -> Trial:
     """Hold the formulas, and if they stand, the walk with these sizes as numbers too."""
-    audit = _audit(inference, claims, sizes, tensors)
+    audit = audit_inference(inference, claims, sizes, tensors)
     outside = _broken_assumptions(inference, audit)
     contradictions = [] if outside else audit.contradictions
     if sizes and not contradictions:
         bound = bound_at(inference, sizes)
-        audit = _audit(bound, inferred_claims(bound), {}, tensors)
+        audit = audit_inference(bound, inferred_claims(bound), {}, tensors)
         beyond = _broken_assumptions(bound, audit)  # those on sizes that depend on data
         outside, contradictions = outside + beyond, [] if beyond else audit.contradictions
     return Trial(sizes, len(inference.graph.producers), contradictions, outside=outside)
@@ -151,7 +151,7 @@ def _broken_assumptions(inference: Inference, audit: Audit) -> list[Assumption]:
     return [each for each in assumptions if each.condition is not None and audit.breaks(each.condition)]
 
 
-def _audit(
+def audit_inference(
     inference: Inference, claims: Mapping[str, Type], sizes: Mapping[str, int], tensors: Mapping[str, Any]
 ) -> Audit:
     definitions: dict[str, Definition] = {

@@ -16,7 +16,7 @@ def fill(dtype: str, shape: Sequence[Dim], element: Element | None = None) -> Te
 
 
 def arange(dtype: str, start: Element, stop: Element, step: Element) -> Tensor:
-    """Elements are all whole, or all floats. The length is ceil((stop - start) / step), in double precision."""
+    """All three are whole, or all floats. The length is ceil((stop - start) / step), in double precision."""
     if step == 0:
         raise ShapeError("the step of a range cannot be 0")
     if isinstance(start, float | Real) or isinstance(stop, float | Real) or isinstance(step, float | Real):
@@ -40,8 +40,7 @@ def _float_range_length(start: Element, stop: Element, step: Element, dtype: str
     distance = elements.subtract(stop, start)
     turns = None if distance is None else elements.divide(distance, step)
     length = None if turns is None else elements.ceil(turns)
-    if isinstance(length, Real):
-        reals.rely_on(length, dtype)
+    if isinstance(length, Real) and reals.rely_on(length, dtype):
         return maximum(length.numerator, 0)
     if isinstance(length, float) and abs(length) < 1 << 62:
         return max(int(length), 0)

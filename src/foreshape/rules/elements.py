@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
 from foreshape import dims
-from foreshape.dims import Dim, Expr, Truth, assume, at_least, choose, proves
+from foreshape.dims import Dim, Expr, Truth, at_least, choose, proves
 from foreshape.rules import reals
 from foreshape.types import FLOATS, INTEGER_RANGES, Element, Real
 from foreshape.types.tensor import is_ordinary
@@ -46,10 +46,8 @@ def _fit_integer(element: Dim, dtype: str) -> Dim | None:
         return element if max(map(abs, [element.constant, *element.terms.values()])) < 1 << 62 else None
     if proves(at_least(element, low)) and proves(at_least(high, element)):
         return element
-    if dtype != "int32" or abs(element.constant) >= 1 << 30:
-        return None
-    assume(f"{element} is below 2**31, so that int32 holds it", at_least(high, element))
-    return element
+    is_plausible = dtype == "int32" and abs(element.constant) < 1 << 30
+    return element if is_plausible and reals.assume_fits(element, 31, dtype) else None
 
 
 def cast(element: Element, source: str, target: str) -> Element | None:
@@ -66,8 +64,7 @@ def cast(element: Element, source: str, target: str) -> Element | None:
             return element
         if target in FLOATS:
             return None if element.roundings else element
-        reals.rely_on(element, source)
-        return reals.truncate(element)
+        return reals.truncate(element) if reals.rely_on(element, source) else None
     if target in FLOATS:
         return element
     low, high = INTEGER_RANGES.get(target, (0, -1))
@@ -188,9 +185,8 @@ def _comparison(test: Callable[[Dim, Dim], Truth]) -> Compute:
             return choose(test(left, right), 1, 0)
         if isinstance(left, Real | Expr) or isinstance(right, Real | Expr):
             gap = subtract(left, right)
-            if not isinstance(gap, Real):
+            if not isinstance(gap, Real) or not reals.rely_on(gap, "float32"):
                 return None
-            reals.rely_on(gap, "float32")
             return choose(test(gap.numerator, 0), 1, 0)
         return choose(test((left > right) - (left < right), 0), 1, 0)
 

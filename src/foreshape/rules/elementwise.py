@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from foreshape.axes import AxisMap
-from foreshape.dims import any_of, at_least, equal, require
+from foreshape.dims import any_of, at_least, equal, proves, require
 from foreshape.errors import ShapeError
 from foreshape.rules import elements
 from foreshape.rules.elements import Compute
@@ -12,7 +12,7 @@ from foreshape.rules.values import carried_count, computed, filled, span_of, str
 from foreshape.types import FLOATS, Shape, Span, Tensor
 
 _ORDERINGS = (elements.less, elements.less_or_equal, elements.greater, elements.greater_or_equal)
-_MONOTONE = (elements.add, elements.subtract, elements.minimum, elements.maximum)
+_MONOTONE = (elements.add, elements.subtract, elements.multiply, elements.minimum, elements.maximum)
 
 
 @lru_cache(1024)
@@ -50,15 +50,15 @@ def elementwise(dtype: str, operands: Sequence[Tensor], compute: Compute | None 
         if carried_count(shape) is not None:
             return computed(dtype, shape, map(compute, *[stretched(operand, shape) for operand in operands]))
     if all(operand.value or operand.span for operand in operands):
-        return _from_spans(dtype, shape, [span_of(operand) for operand in operands], compute)
+        return _from_spans(dtype, shape, operands, compute)
     return Tensor(dtype, shape)
 
 
-def _from_spans(dtype: str, shape: Shape, known: list[Span | None], compute: Compute) -> Tensor:
-    spans = [span for span in known if span is not None]
+def _from_spans(dtype: str, shape: Shape, operands: Sequence[Tensor], compute: Compute) -> Tensor:
+    spans = [span for span in map(span_of, operands) if span is not None]
     varying = sum(low != high for low, high in spans)
     divides = compute in (elements.divide, elements.floor_divide, elements.modulo, elements.c_modulo)
-    if len(spans) < len(known) or (divides and not (isinstance(spans[1][0], int) and spans[1][0])):
+    if len(spans) < len(operands) or (divides and not (isinstance(spans[1][0], int) and spans[1][0])):
         return Tensor(dtype, shape)  # with no element to divide, a divisor of 0 is no fault
     if not varying:
         return filled(dtype, shape, elements.fit(compute(*[low for low, _ in spans]), dtype))
@@ -66,12 +66,24 @@ def _from_spans(dtype: str, shape: Shape, known: list[Span | None], compute: Com
         (low, high), (least, most) = spans
         corner = compute(low, most)
         return filled(dtype, shape, corner if corner in (0, 1) and corner == compute(high, least) else None)
-    if varying == 1 and compute in _MONOTONE and dtype in ("int32", "int64"):
-        ends = [elements.fit(compute(*[span[end] for span in spans]), dtype) for end in (0, 1)]
-        if compute is elements.subtract and spans[1][0] != spans[1][1]:
-            ends.reverse()
-        return Tensor(dtype, shape, span=None if None in ends else (ends[0], ends[1]))
+    if compute in _MONOTONE and dtype in ("int32", "int64") and (varying == 1 or _is_outer(*operands)):
+        return Tensor(dtype, shape, span=_at_corners(spans[0], spans[1], compute, dtype))
     return Tensor(dtype, shape)
+
+
+def _is_outer(left: Tensor, right: Tensor) -> bool:
+    """Whether each element of one meets each element of the other."""
+    return all(1 in sizes for sizes in zip(left.dims[::-1], right.dims[::-1]))
+
+
+def _at_corners(left: Span, right: Span, compute: Compute, dtype: str) -> Span | None:
+    if compute is elements.multiply:
+        for (low, high), (factor, _) in ((left, right), (right, left)):
+            if low != high and not proves(at_least(factor, 0)):
+                return None
+    ends = map(compute, left, right[::-1] if compute is elements.subtract else right)
+    least, greatest = (elements.fit(end, dtype) for end in ends)
+    return None if least is None or greatest is None else (least, greatest)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:

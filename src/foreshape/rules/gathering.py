@@ -1,15 +1,16 @@
 """Operators that read or write at indices."""
 
+from functools import reduce
 from typing import Any
 
-from foreshape.dims import Dim, any_of, at_least, equal, proves, require
+from foreshape.dims import Dim, any_of, at_least, equal, maximum, proves, require
 from foreshape.errors import ShapeError, Undecided
 from foreshape.rules.values import normalize_axis, picked
-from foreshape.types import Tensor
+from foreshape.types import Shape, Tensor
 
 
 def require_in_range(indices: Tensor, size: Dim, *, wraps: bool = True) -> None:
-    """Where the indices are known, they must address an axis of this size; from its end too, if it `wraps`."""
+    """Where the indices are known, they must address an axis of this size; from its end too if it `wraps`."""
     if indices.value is not None:
         numbers = [index for index in indices.value if isinstance(index, int)]
         ends = [index for index in indices.value if not isinstance(index, int)]
@@ -61,6 +62,15 @@ def gather_points(x: Tensor, indices: Tensor, batch_rank: int = 0) -> Tensor:
         raise Undecided("the number of coordinates is not a fixed number")
     if batch_rank + depth > x.rank or batch_rank > len(points):
         raise ShapeError(f"{depth} coordinates after {batch_rank} batch axes do not fit {x}")
-    if depth == 1:  # onnxruntime runs batches of unequal sizes, so those are not required to agree
-        require_in_range(indices, x.dims[batch_rank])
+    # onnxruntime runs batches of unequal sizes, so those are not required to agree.
+    _require_points_in_range(indices, x.dims[batch_rank : batch_rank + depth])
     return picked(x, (*points, *x.dims[batch_rank + depth :]), None)
+
+
+def _require_points_in_range(indices: Tensor, sizes: Shape) -> None:
+    if indices.value is not None:
+        for axis, size in enumerate(sizes):
+            column = indices.value[axis :: len(sizes)]
+            require_in_range(Tensor(indices.dtype, (len(column),), column), size)
+    elif sizes:  # a span does not tell which coordinate reaches its ends
+        require_in_range(indices, reduce(maximum, sizes))

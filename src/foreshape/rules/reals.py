@@ -6,7 +6,18 @@ A quotient a / b of integers below 2**24 rounds by less than 1 / b, so it never 
 from math import gcd
 from typing import Final
 
-from foreshape.dims import Dim, Expr, assume, at_least, choose, divide_toward_zero, equal, isqrt, proves
+from foreshape.dims import (
+    Dim,
+    assume,
+    at_least,
+    choose,
+    divide_toward_zero,
+    equal,
+    isqrt,
+    maximum,
+    may_assume,
+    proves,
+)
 from foreshape.types import Real
 
 MANTISSA_BITS: Final = {"float32": 24, "float64": 53}
@@ -108,9 +119,17 @@ def round_half_even(real: Real) -> Dim | None:
     return choose(equal((2 * numerator - denominator) % (4 * denominator), 0), up - 1, up)
 
 
-def rely_on(real: Real, dtype: str) -> None:
-    """List what must fit the mantissa, now that a whole number is being taken from this float."""
-    if dtype == "float32":
-        for size in real.limited:
-            if isinstance(size, Expr) and not proves(fits := at_least(1 << 24, size)):
-                assume(f"{size} is below 2**24, so that float32 holds it", fits)
+def rely_on(real: Real, dtype: str) -> bool:
+    """List what must fit the mantissa, to take a whole number from this float. False if that may not be."""
+    return dtype != "float32" or all(assume_fits(size, 24, dtype) for size in real.limited)
+
+
+def assume_fits(size: Dim, bits: int, dtype: str) -> bool:
+    """Take its magnitude to be below 2**bits. False if it is not, or if nothing may be assumed."""
+    magnitude = size if proves(at_least(size, -(1 << bits))) else maximum(size, -size)
+    if proves(fits := at_least((1 << bits) - 1, magnitude)):
+        return True
+    if fits is False or not may_assume():
+        return False
+    assume(f"{magnitude} is below 2**{bits}, so that {dtype} holds it", fits)
+    return True

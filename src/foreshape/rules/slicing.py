@@ -23,7 +23,7 @@ from foreshape.types import Tensor
 
 
 class Cut(NamedTuple):
-    """`length` positions along an axis, from `first`. Either may be a formula, and `first` None if unknown."""
+    """`length` positions along an axis, from `first`. Either may be a formula; `first` may be unknown."""
 
     first: Dim | None
     length: Dim

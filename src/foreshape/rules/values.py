@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 from foreshape.dims import Dim
 from foreshape.errors import ShapeError
@@ -34,7 +34,7 @@ def carried_count(shape: Shape | None) -> int | None:
         if type(size) is not int:
             return None
         count *= size
-    return count if count <= MAX_CARRIED and (count or max(shape) <= MAX_CARRIED) else None  # type: ignore[type-var,operator]
+    return count if (count or max(cast("tuple[int, ...]", shape))) <= MAX_CARRIED else None
 
 
 def span_of(tensor: Tensor) -> Span | None:

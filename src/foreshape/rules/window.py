@@ -27,7 +27,7 @@ class Window(NamedTuple):
             raise ShapeError("strides and dilations must be positive")
         return size + (self.before + self.after - self.reach)
 
-    def count(self, size: Dim) -> Dim:
+    def count(self, size: Dim) -> Dim:  # type: ignore[override]
         """The number of positions at which it fits."""
         slack = self.slack(size)
         if (fits := at_least(slack, 0)) is not True:

@@ -13,10 +13,9 @@ from pathlib import Path
 
 import click
 from onnx import printer
+from support.fuzzing.trial import Outcome, case_of, infer_alone, try_seed
 
 import foreshape as fs
-from support.fuzzing.models import random_model
-from support.fuzzing.trial import Outcome, infer_alone, try_seed
 
 CPU_SECONDS = 3  # for one graph
 MEMORY = 4 << 30
@@ -50,7 +49,7 @@ def run(count, log, first):
 @click.argument("seed", type=int)
 def show(seed):
     """Print the model of one seed, what is inferred of it, and what was found."""
-    model = random_model(seed)
+    model, _ = case_of(seed)
     click.echo(printer.to_text(model))
     result = fs.infer(model, strict=False)
     for name in result.inference.graph.producers:

@@ -1,7 +1,6 @@
 """Shape arithmetic. A number is the name of an int64[1], with the Size that bounds its magnitude."""
 
 from onnx import TensorProto
-
 from support.fuzzing.builder import FLOAT, INT, Size, most, move
 
 FACTORS = (0.5, 2.0, 0.25, 1.5, 0.7, 1.3, 3.0, 1 / 3, 0.1, 1.0, 0.75, 7.0)
@@ -71,7 +70,8 @@ def _float_chain(b, name, limit, depth):
             "Mul", "Mul", "Div", "Div", "Add", "Sub", "Max", "Min", "rounding", "rounding", "root"
         )
         if op_type == "rounding":
-            name = b.node(b.one_of("Floor", "Ceil", "Round" if b.opset >= 11 else "Neg", "Relu", "Abs"), name)
+            newer = ("Round", "Round", "Sign") if b.opset >= 11 else ()
+            name = b.node(b.one_of("Floor", "Floor", "Ceil", "Ceil", "Neg", "Relu", "Abs", *newer), name)
         elif op_type == "root":
             name = b.node("Abs", name)
             name = b.node("Sqrt", name) if b.chance(0.6) else b.node("Pow", name, cast([0.5]))

@@ -1,4 +1,4 @@
-"""A graph under construction. It knows ranks and rough sizes, so that it owes nothing to the code under test."""
+"""A graph under construction. It knows ranks and rough sizes, and owes nothing to the code under test."""
 
 from itertools import count
 from math import prod

@@ -2,7 +2,6 @@
 
 import numpy as np
 from onnx import TensorProto
-
 from support.fuzzing.arithmetic import FACTORS, literal, number, operand, size_of, vector
 from support.fuzzing.builder import FLOAT, INT, Size, most, move, replaced
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 from onnx import helper
-
 from support.fuzzing.arithmetic import comparison, literal, number, operand, scalar, size_of, vector
 from support.fuzzing.builder import BOOL, FLOAT, INT, Builder, Size, Value, bulk, most, move, replaced
 from support.fuzzing.layout import regain_rank
@@ -86,6 +85,8 @@ def loop(b):
     ]
     body = inner.graph(inputs, [(goes_on, BOOL), (updated, state.dtype), (counted, INT), stacked])
     flag = b.one_of(None, True, True) if b.chance(0.85) else _flag(b)
+    if stops and flag is True and b.chance(0.5):
+        turns = b.one_of(None, np.int64(2**63 - 1))
     final, total, rows = b.node("Loop", turns, flag, start, counter[0], body=body, outputs=3)
     b.numbers.append((b.node("Min", total, [20]), Size(20)))
     regain_rank(b, rows, FLOAT, 3 * bulk(stacked.shape))

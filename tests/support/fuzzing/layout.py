@@ -2,7 +2,6 @@
 
 import numpy as np
 from onnx import numpy_helper
-
 from support.fuzzing.arithmetic import comparison, literal, number, operand, scalar, size_of, vector
 from support.fuzzing.builder import BOOL, FLOAT, INT, Size, bulk, most, move, replaced
 

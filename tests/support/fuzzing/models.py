@@ -1,20 +1,22 @@
 """A whole random model, and sizes and inputs to run it on."""
 
 import random
+from contextlib import suppress
 
 import numpy as np
 from onnx import helper
-
-from support.fuzzing import compute, control  # noqa: F401  (they register their moves)
-from support.fuzzing.builder import FLOAT, Builder, Size
+from support.fuzzing import compute, control, indices  # noqa: F401  (they register their moves)
+from support.fuzzing.arithmetic import number, vector
+from support.fuzzing.builder import FLOAT, INT, Builder, Size, Unfit
 
 OPSETS = (7, 9, 10, 11, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24, 25)
 NAMES = "abc"
 LARGE = (9, 10, 11, 12, 16, 21, 30)
+BITS = (2, 7, 11, 13, 16, 20, 22, 24)
 
 
 def random_model(seed):
-    """The same model for the same seed. Its inputs are float32, and every size is a number or one of NAMES."""
+    """The same model for the same seed. Its inputs are float32, and each size is a number or in NAMES."""
     rng = random.Random(seed)
     b = Builder(rng, rng.choice(OPSETS))
     sizes = {name: Size(8) for name in NAMES[: rng.randint(1, 3)]}
@@ -40,6 +42,20 @@ def random_sizes(model, seed):
     for special in (1, 0, rng.choice(LARGE)) if names else ():
         draws.append({name: rng.randint(1, 7) for name in names} | {rng.choice(names): special})
     return [draw for i, draw in enumerate(draws) if draw not in draws[:i]]
+
+
+def random_arithmetic(seed):
+    """(model, sizes). It computes with the sizes of an empty input, which can be large enough to round."""
+    rng = random.Random(seed)
+    b = Builder(rng, rng.choice(OPSETS[3:]))
+    b.keep("x", FLOAT, [Size(8), Size(8), 0])
+    numbers = []
+    while len(numbers) < 3:
+        with suppress(Unfit):
+            numbers.append(number(b, 3))
+    graph = b.graph([helper.make_tensor_value_info("x", FLOAT, ["a", "b", 0])], [(vector(b, numbers), INT)])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", b.opset)], ir_version=10)
+    return model, [{name: rng.getrandbits(rng.choice(BITS)) for name in "ab"} for _ in range(4)]
 
 
 def random_feeds(model, sizes, seed):

@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
-import numpy as np
+from support.fuzzing.builder import replaced
+from support.fuzzing.models import random_arithmetic, random_feeds, random_model, random_sizes
 
 import foreshape as fs
 from foreshape.dims import substitute_in
+from foreshape.engine.inference import infer_graph
 from foreshape.onnx.runtime import Refusal, Session
-from foreshape.onnx.verify import hold_inference, inferred_claims
-from support.fuzzing.builder import replaced
-from support.fuzzing.models import random_feeds, random_model, random_sizes
+from foreshape.onnx.verify import audit_inference, hold_inference, inferred_claims
+
+ARITHMETIC_EVERY = 8
 
 
 class Outcome(NamedTuple):
@@ -19,16 +21,25 @@ class Outcome(NamedTuple):
     findings: tuple = ()
 
 
-def try_seed(seed):
+def case_of(seed):
+    """A model, and the sizes to run it at."""
+    if seed % ARITHMETIC_EVERY == 1:
+        return random_arithmetic(seed)
     model = random_model(seed)
+    return model, random_sizes(model, seed)
+
+
+def try_seed(seed):
+    model, draws = case_of(seed)
     result = fs.infer(model, strict=False)
     claims = inferred_claims(result.inference)
     try:
         session = Session(model, result.inference.graph.producers, threads=1)
     except Refusal:
         return Outcome()
+    cautious = result.assumptions and infer_graph(result.inference.graph, cautious=True)
     runs, excused, findings = 0, 0, []
-    for sizes in random_sizes(model, seed):
+    for sizes in draws:
         feeds = random_feeds(model, sizes, seed)
         try:
             tensors = feeds | session.run(feeds)
@@ -36,6 +47,8 @@ def try_seed(seed):
             continue
         runs += 1
         found = _contradictions(result, claims, sizes, tensors)
+        if cautious:
+            found += [f"assuming nothing: {each}" for each in _audited(cautious, sizes, tensors)]
         if found and _is_invalid(result.bind(sizes).inference, tensors):
             excused += 1
         elif found:
@@ -45,9 +58,9 @@ def try_seed(seed):
 
 def infer_alone(seed):
     """Our side of the trial, to tell whose fault a crash or a hang was."""
-    model = random_model(seed)
+    model, draws = case_of(seed)
     result = fs.infer(model, strict=False)
-    for each in (result, *map(result.bind, random_sizes(model, seed))):
+    for each in (result, *map(result.bind, draws)):
         inferred_claims(each.inference)
         list(each.requirements)
 
@@ -61,21 +74,19 @@ def _contradictions(result, claims, sizes, tensors):
     ]
 
 
+def _audited(inference, sizes, tensors):
+    return audit_inference(inference, inferred_claims(inference), sizes, tensors).contradictions
+
+
 def _is_invalid(inference, tensors):
     """Whether the run is outside the promise."""
-    return _skipped_a_check(inference, tensors) or any(
-        _casts_infinity(node, tensors) for node in inference.graph.nodes if node.call.name == "Cast"
-    )
-
-
-def _casts_infinity(node, tensors):
-    """The spec leaves the result undefined, and sums of what comes out overflow."""
-    source, result = tensors.get(node.inputs[0], 0), tensors[node.outputs[0]]
-    return result.dtype == np.int64 and not np.isfinite(source).all()
+    growing = [node for node in inference.graph.nodes if node.call.name in ("Cast", "Mul", "Pow")]
+    overflows = any((abs(tensors[node.outputs[0]].astype(float)) >= 2**53).any() for node in growing)
+    return overflows or _skipped_a_check(inference, tensors)
 
 
 def _skipped_a_check(inference, tensors):
-    """Concat and GatherND skip their checks on an empty input."""
+    """Concat, GatherND and Pad skip their checks on an empty input."""
     joins = [node for node in inference.graph.nodes if node.call.name in ("Concat", "ConcatFromSequence")]
     refusals = [(each.node, each.error.reason) for each in inference.faults]
     refusals += [(each.node, each.reason) for each in inference.run.requirements]
@@ -86,8 +97,9 @@ def _skipped_a_check(inference, tensors):
 
 def _may_skip(node, reason, tensors):
     if node.call.bodies:  # the tensors inside cannot be seen, so the reason has to do
-        return "not the one joined" in reason or "index is out of range" in reason
-    return node.call.name == "GatherND" and not tensors[node.outputs[0]].size
+        return any(each in reason for each in ("not the one joined", "index is out of", "axis is too short"))
+    ends = [tensors[name] for name in (node.inputs[0], node.outputs[0]) if name in tensors]
+    return node.call.name in ("GatherND", "Pad") and not all(each.size for each in ends)
 
 
 def _joins_unlike(node, tensors):

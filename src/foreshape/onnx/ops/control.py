@@ -17,7 +17,7 @@ _NO_LIMIT = 1 << 62
 
 
 def _scalar(tensor: Type | None) -> Dim | None:
-    return tensor.item() if isinstance(tensor, Tensor) and tensor.value is not None else None  # type: ignore[no-any-return]
+    return tensor.item() if isinstance(tensor, Tensor) and tensor.value is not None else None
 
 
 def _counted(types: list[Type], outputs: int) -> list[Type]:

@@ -2,29 +2,21 @@
 
 from typing import cast
 
-from foreshape.dims import Dim, at_least, maximum, minimum, proves, require, unify, unknown
+from foreshape.dims import maximum, minimum, unify, unknown
 from foreshape.registry import op
+from foreshape.rules import selecting
+from foreshape.rules.counting import count_distinct, count_nonzero
 from foreshape.rules.reshaping import transpose
 from foreshape.rules.slicing import Cut, cut
-from foreshape.rules.values import normalize_axis, uniform, with_size
+from foreshape.rules.values import normalize_axis, with_size
 from foreshape.types import Tensor
-
-
-def _count_nonzero(x: Tensor, stem: str, most: Dim | None) -> Dim:
-    if x.value is not None and not x.is_symbolic:
-        return sum(map(bool, x.value))
-    each = uniform(x)
-    if isinstance(each, int | float):
-        return x.count if each else 0
-    return unknown("it counts the elements that are not 0", stem, high=most)
 
 
 @op("NonZero", needs=(0,))
 def nonzero(x: Tensor) -> Tensor:
-    if x.shape is None:
-        return Tensor("int64", (unknown("the input's rank is unknown"), _count_nonzero(x, "nonzero", None)))
     # For a scalar the spec has no rows and onnxruntime has one.
-    return Tensor("int64", (max(x.rank, 1), _count_nonzero(x, "nonzero", x.count)))
+    rows = unknown("the input's rank is unknown") if x.shape is None else max(x.rank, 1)
+    return Tensor("int64", (rows, count_nonzero(x, "nonzero")))
 
 
 @op("Compress", needs=(1,))
@@ -32,10 +24,10 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     shape = (x.count,) if axis is None else x.dims
     axis = normalize_axis(axis or 0, len(shape))
     (length,) = condition.of_rank(1, "the condition")
-    considered = minimum(length, shape[axis])
-    if considered != length:
-        condition = cut(condition, {0: Cut(0, considered)})
-    return Tensor(x.dtype, with_size(shape, axis, _count_nonzero(condition, "kept", considered)))
+    if condition.shape is None:
+        condition = Tensor("bool", (length,))
+    considered = cut(condition, {0: Cut(0, minimum(length, shape[axis]))})
+    return Tensor(x.dtype, with_size(shape, axis, count_nonzero(considered, "kept")))
 
 
 @op("Unique", needs=(0,), optional_outputs=True)
@@ -51,21 +43,14 @@ def unique(x: Tensor, *, axis: int | None = None) -> list[Tensor]:
         run = len(flat) // cast(int, total)
         count = len({flat[start : start + run] for start in range(0, len(flat), run)})
     else:
-        count = unknown(
-            "it counts distinct items", "unique", low=1 if proves(at_least(x.count, 1)) else 0, high=total
-        )
+        count = count_distinct(x, total)
     each = Tensor("int64", (count,))
     return [Tensor(x.dtype, with_size(shape, axis, count)), each, Tensor("int64", (total,)), each]
 
 
 @op("TopK", needs=(1,))
 def top_k(x: Tensor, k: Tensor | int, *, axis: int) -> tuple[Tensor, Tensor]:
-    axis = normalize_axis(axis, x.rank)
-    count = k.item() if isinstance(k, Tensor) else k
-    require(at_least(count, 0), "k is negative", count)
-    require(at_least(x.dims[axis], count), "k is larger than the axis", count, x.dims[axis])
-    shape = with_size(x.dims, axis, count)
-    return Tensor(x.dtype, shape), Tensor("int64", shape)
+    return selecting.top_k(x, k.item() if isinstance(k, Tensor) else k, axis)
 
 
 @op("NonMaxSuppression", needs=(2,))

@@ -1,11 +1,11 @@
 """Operators that rearrange, join or repeat elements."""
 
-from foreshape.dims import Dim, at_least, ceil_divide, equal, product, require, unknown
+from foreshape.dims import Dim, any_of, at_least, ceil_divide, equal, minimum, product, require, unknown
 from foreshape.errors import ShapeError, Undecided
 from foreshape.onnx.ops.arguments import Ints, common_dtype, is_known, numbers, sizes
 from foreshape.onnx.ops.creation import target_sizes
 from foreshape.registry import op
-from foreshape.rules import reshaping, slicing
+from foreshape.rules import images, reshaping, slicing
 from foreshape.rules.elementwise import expand
 from foreshape.rules.values import normalize_axes, normalize_axis, rearranged
 from foreshape.types import Tensor
@@ -77,14 +77,14 @@ def split(
 ) -> list[Tensor]:
     size = x.dims[normalize_axis(axis, x.rank)]
     lengths: list[Dim] = list(sizes(split))
+    if (parts := len(lengths) or num_outputs or outputs) != outputs:
+        raise ShapeError(f"it splits into {parts} parts, and has {outputs} outputs")
     if not lengths and num_outputs:
         each = ceil_divide(size, num_outputs)
         lengths = [*[each] * (num_outputs - 1), size - each * (num_outputs - 1)]
     elif not lengths:
         require(equal(size % outputs, 0), "the axis does not split evenly", size, outputs)
         lengths = [size // outputs] * outputs
-    if len(lengths) != outputs:
-        raise ShapeError(f"it splits into {len(lengths)} parts, and has {outputs} outputs")
     return slicing.split(x, axis, lengths)
 
 
@@ -100,25 +100,27 @@ def pad(
     padded = range(x.rank) if axes is None else normalize_axes(numbers(axes), x.rank)
     if len(amounts) != 2 * len(padded):
         raise ShapeError(f"{len(amounts)} pads do not fit {len(padded)} axes")
-    return slicing.pad(x, dict(zip(padded, zip(amounts, amounts[len(padded) :]))))
+    padding = dict(zip(padded, zip(amounts, amounts[len(padded) :])))
+    for axis, ends in padding.items() if mode != "constant" else ():
+        _require_source(x.dims[axis], ends, mode)
+    return slicing.pad(x, padding)
 
 
-def _block(blocksize: int) -> int:
-    require(at_least(blocksize, 1), "the block size must be positive")
-    return blocksize
+def _require_source(size: Dim, ends: tuple[Dim, Dim], mode: str) -> None:
+    """Padding that is not constant copies elements, from what is left once negative pads have cropped."""
+    left = size + minimum(ends[0], 0) + minimum(ends[1], 0)
+    for amount in ends:
+        enough = at_least(left, amount + 1 if mode == "reflect" else 1)
+        require(
+            any_of(enough, at_least(0, amount)), f"the axis is too short for {mode} padding", size, amount
+        )
 
 
 @op("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int) -> Tensor:
-    batch, channels, height, width = x.of_rank(4)
-    area = _block(blocksize) ** 2
-    require(equal(channels % area, 0), "the block's area must divide the channels", channels, area)
-    return Tensor(x.dtype, (batch, channels // area, height * blocksize, width * blocksize))
+    return Tensor(x.dtype, images.depth_to_space(x.of_rank(4), blocksize))
 
 
 @op("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
-    batch, channels, height, width = x.of_rank(4)
-    for size in (height, width):
-        require(equal(size % _block(blocksize), 0), "the block must divide height and width", size, blocksize)
-    return Tensor(x.dtype, (batch, channels * blocksize**2, height // blocksize, width // blocksize))
+    return Tensor(x.dtype, images.space_to_depth(x.of_rank(4), blocksize))

@@ -5,7 +5,7 @@ from fractions import Fraction
 from math import ceil, floor
 from typing import Any
 
-from foreshape.dims import Dim, at_least, require, unknown
+from foreshape.dims import Dim, any_of, at_least, equal, may_assume, require, unknown
 from foreshape.errors import ShapeError
 from foreshape.onnx.ops.arguments import Ints
 from foreshape.registry import op
@@ -35,7 +35,7 @@ def _scaled(size: Dim, scale: Element | None) -> Dim:
     if isinstance(whole, Dim):
         return whole
     low = high = None
-    if isinstance(scale, float) and scale < 1 << 20:
+    if isinstance(scale, float) and scale < 1 << 20 and may_assume():  # that the size is below 2**24
         low, high = (size * rounding(Fraction(scale) * 64) // 64 for rounding in (floor, ceil))
         low, high = (low, high) if scale < 1 else (size, high + 1)
     cause = "float rounding decides it"
@@ -74,6 +74,10 @@ def resize(
         target = list(map(_scaled, source, given.value or [None] * len(source)))
     elif keep_aspect_ratio_policy == "stretch":
         target = list(given.value)
+        for old, new in (*zip(source, target), *zip(target, source)):
+            require(
+                any_of(at_least(new, 1), equal(old, 0)), "only an empty axis resizes to or from 0", old, new
+            )
     elif min(axes, default=0) < 0:
         cause = "onnxruntime and the spec differ on an aspect ratio kept along a negative axis"
         target = [unknown(cause, "resized") for _ in source]

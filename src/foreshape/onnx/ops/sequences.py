@@ -18,7 +18,7 @@ def _known(sequence: Type) -> Sequence:
 
 
 def _position(position: Tensor) -> Dim | None:
-    return None if position.value is None else position.item()  # type: ignore[no-any-return]
+    return None if position.value is None else position.item()
 
 
 @op("SequenceEmpty")
