@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from importlib import import_module
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from foreshape.analyses.cost.fitting import Fit
     from foreshape.analyses.placement import Placement
     from foreshape.analyses.schedule import Schedule
+    from foreshape.analyses.sharding.plans import ShardPlan
 
 
 def schedule_of(inference: Inference) -> Schedule:
@@ -53,6 +55,20 @@ class Costing:
 
         return place(self.schedule, target, pins or {})
 
+    def report(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        plan: ShardPlan | None = None,
+        title: str = "Model",
+    ) -> str:
+        """One self-contained HTML page about the model and its sharding plan. It is written to `path`, if given."""
+        # By name, since the report lies above this layer.
+        write = import_module("foreshape.report.writing").write_report
+        sizes = self.inference.sizes
+        formulas = {name: size for name, size in self._dims.items() if not isinstance(sizes.get(name), int)}
+        return str(write(self.inference, lambda: self._infer(formulas), path, plan, title))
+
     def fit(self, memory: str | int, size: str | None = None) -> Fit:
         """The largest value of an input size at which the peak fits in so much memory, such as "24GiB".
 
@@ -61,7 +77,6 @@ class Costing:
         from foreshape.analyses.cost import Cost
         from foreshape.analyses.cost.fitting import fit
         from foreshape.analyses.cost.units import parse_bytes
-        from foreshape.analyses.requirements import size_requirements
 
         budget = parse_bytes(memory)
         others = {name: bound for name, bound in self._dims.items() if name != size}
@@ -76,8 +91,7 @@ class Costing:
                 sizes[name] = str(number)
             return Cost(schedule_of(self._infer(sizes).raise_faults()))
 
-        conditions = [each.condition for each in size_requirements(inference)]
-        return fit(Cost(schedule_of(inference)), name, budget, conditions, cost_at)
+        return fit(Cost(schedule_of(inference)), name, budget, cost_at)
 
 
 def _only_free(free: list[str], size: str | None) -> str:

@@ -31,8 +31,8 @@ def count_of(items: Sequence[Any]) -> Dim:
     return UNCOUNTED if tensor.shape is None and tensor.unranked_count is None else tensor.count
 
 
-def per_output(*_: Any, result: Outputs) -> Flops:
-    return Flops(other=count_of(result))
+def per_output(*_: Any, results: Outputs) -> Flops:
+    return Flops(other=count_of(results))
 
 
 def per_input(*arguments: Any) -> Flops:

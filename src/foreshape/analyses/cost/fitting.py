@@ -1,13 +1,15 @@
 """The largest value of one size at which a run fits in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import inf
 from typing import Final, NamedTuple
 
 from foreshape.analyses.cost.totals import Cost
 from foreshape.analyses.cost.units import format_bytes
+from foreshape.analyses.entailment import facts_of
+from foreshape.analyses.requirements import size_requirements
 from foreshape.analyses.schedule.amounts import is_counted
-from foreshape.dims import Condition, is_exact, substitute, substitute_in, symbol
+from foreshape.dims import is_exact, substitute, substitute_in, symbol
 from foreshape.errors import ModelError, UsageError
 
 LARGEST: Final = (1 << 63) - 1
@@ -32,21 +34,22 @@ class Fit(NamedTuple):
         )
 
 
-def fit(
-    cost: Cost, name: str, budget: int, conditions: Sequence[Condition], cost_at: Callable[[int], Cost]
-) -> Fit:
+def fit(cost: Cost, name: str, budget: int, cost_at: Callable[[int], Cost]) -> Fit:
     """`name` is the one size that `cost` leaves open. Memory is taken to grow with it."""
-    inference = cost.schedule.inference
-    low, high = inference.run.facts.bounds(symbol(name))
+    inference, size_symbol = cost.schedule.inference, symbol(name)
+    conditions = [each.condition for each in size_requirements(inference)]
+    facts = inference.run.facts
+    if inference.guards:  # they are among the facts, and are no limit: beyond them the code is run again
+        facts = facts_of(conditions) or facts
+    else:
+        conditions += [each for each in facts.accepted if each.symbols == size_symbol.symbols]
+    low, high = facts.bounds(size_symbol)
     least, most = max(int(low), 1), LARGEST if high == inf else int(high)
 
     def allowed_from(size: int, step: int) -> int | None:
-        sizes = range(
-            size, max(size - MAX_GAP, least - 1) if step < 0 else min(size + MAX_GAP, most + 1), step
-        )
-        return next(
-            (n for n in sizes if all(substitute_in(c, {name: n}) is not False for c in conditions)), None
-        )
+        end = max(size - MAX_GAP, least - 1) if step < 0 else min(size + MAX_GAP, most + 1)
+        sizes = range(size, end, step)
+        return next((n for n in sizes if all(substitute_in(c, {name: n}) for c in conditions)), None)
 
     def peak_at(size: int) -> int:
         holds = all(substitute_in(guard.condition, {name: size}) is True for guard in inference.guards)
@@ -60,16 +63,20 @@ def fit(
     if peak > budget:
         raise ModelError(f"nothing fits in {format_bytes(budget)}: {name}={first} takes {format_bytes(peak)}")
     fits, fails = first, None  # every allowed size up to `fits` does, and `fails` does not
+    is_limited_by_memory = False
     while fits < (most if fails is None else fails - 1):
         probe = min(2 * fits, most) if fails is None else (fits + fails) // 2
         size = allowed_from(probe, -1)
-        if size is None or size <= fits:
-            fits = probe
-        elif (needed := peak_at(size)) <= budget:
-            fits, best, peak = probe, size, needed
-        else:
-            fails = size
-    return Fit(name, best, peak, budget, fails is not None)
+        try:
+            if size is None or size <= fits:
+                fits = probe
+            elif (needed := peak_at(size)) <= budget:
+                fits, best, peak = probe, size, needed
+            else:
+                fails, is_limited_by_memory = size, True
+        except ModelError:  # by a requirement that shows only in numbers
+            fails, is_limited_by_memory = size, False
+    return Fit(name, best, peak, budget, is_limited_by_memory)
 
 
 def _most(cost: Cost) -> int:

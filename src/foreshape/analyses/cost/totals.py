@@ -6,15 +6,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from foreshape.analyses.cost.liveness import Liveness, Moment, Peak
 from foreshape.analyses.cost.work import Work, is_view, work_of
 from foreshape.analyses.schedule import UNCOUNTED, Repeat, Schedule, Step, elements_of, total
 from foreshape.analyses.schedule.amounts import bounds_of, counted_part, is_counted
+from foreshape.analyses.schedule.traits import BUFFERS
 from foreshape.dims import Dim, Unknown, symbols_of
 from foreshape.graph import Node
 from foreshape.types import Tensor
+
+WEIGHTS: Final = "weights"
+ACTIVATIONS: Final = "activations"
 
 
 class Tally(NamedTuple):
@@ -72,8 +76,8 @@ class Cost:
 
     @cached_property
     def parameters(self) -> Dim:
-        """The elements of the weights, less the small lists of integers that give shapes and axes."""
-        tensors = map(self.schedule.types.__getitem__, self._weights)
+        """The elements of the weights, less buffers and the few integers that give shapes and axes."""
+        tensors = [self.schedule.types[name] for name in self._weights if self.kinds[name] != BUFFERS]
         return _settled(total(elements_of(each) for each in tensors if _is_parameter(each)))
 
     @cached_property
@@ -93,14 +97,19 @@ class Cost:
         """What is alive then, by its kind."""
         kinds: dict[str, list[str]] = defaultdict(list)
         for name in self.liveness.alive_at(moment.position):
-            kinds[self.kinds.get(name, "activations")].append(name)
+            kinds[self.kinds.get(name, ACTIVATIONS)].append(name)
         return {kind: _settled(self.liveness.bytes_in(names)) for kind, names in kinds.items()}
 
     @cached_property
     def kinds(self) -> dict[str, str]:
         """Of each storage that is not an activation."""
-        graph = self.schedule.inference.graph
-        return dict.fromkeys(graph.inputs, "inputs") | dict.fromkeys(self._weights, "weights")
+        schedule, storage_of = self.schedule, self.liveness.storages.get
+        graph = schedule.inference.graph
+        kinds = dict.fromkeys(graph.inputs, "inputs") | dict.fromkeys(schedule.constants, WEIGHTS)
+        kinds = {storage_of(name, name): kind for name, kind in kinds.items()}
+        return kinds | {
+            storage_of(name, name): role for name, role in schedule.dialect.roles_of(graph).items()
+        }
 
     @cached_property
     def by_operator(self) -> dict[str, Tally]:
@@ -176,8 +185,7 @@ class Cost:
 
     @cached_property
     def _weights(self) -> list[str]:
-        storages = self.liveness.storages
-        return list(dict.fromkeys([storages.get(name, name) for name in self.schedule.constants]))
+        return [name for name, kind in self.kinds.items() if kind in (WEIGHTS, BUFFERS)]
 
     @cached_property
     def _first_users(self) -> dict[str, int]:

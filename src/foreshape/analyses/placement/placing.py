@@ -97,6 +97,10 @@ class _Placer:
         )
         if step.traits.is_link:
             self._place_link(node, step, needs)
+        elif needs.is_view and self._schedule.dialect.is_read(node):
+            self._run(
+                node, step, needs._replace(host_inputs=[0], device_inputs=[]), HOST, is_arithmetic=False
+            )
         elif not stated and self._is_constant(node, step):
             self._loaded.update(dict.fromkeys(node.outputs))
             self._devices.update(dict.fromkeys(node.outputs, self._pins.target))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
@@ -13,6 +13,7 @@ from foreshape.graph import Call, Graph, Node
 from foreshape.types import Type
 
 HOST: Final = "cpu"
+BUFFERS: Final = "buffers"  # the role of the weights that are not parameters
 RECORD_PARTS: Final = ("flops", "aliases", "device", "stream", "host_inputs")
 
 
@@ -65,6 +66,11 @@ class Dialect(NamedTuple):
     module_of: Callable[[Node], str]
     is_function: Callable[[Call], bool]  # whether other nodes may run the same body on other types
     is_eager: bool  # each operator runs as written: nothing is folded, and no arithmetic moves to the host
+    fills: Container[
+        str
+    ] = ()  # the operators that only spell out a constant, when their inputs are constants
+    roles_of: Callable[[Graph], Mapping[str, str]] = lambda _: {}  # such as "gradients", by tensor
+    is_read: Callable[[Node], bool] = lambda _: False  # whether it hands its input's value to the program
 
 
 def stated_by(call: Call, defaults: Traits) -> Traits:
@@ -117,10 +123,10 @@ class Step:
         return [argument] if 0 <= argument < len(self.inputs) and self.inputs[argument] is not None else ()
 
     def _evaluate(self, part: str, stated: Callable[..., Any]) -> Any:
-        """A function is given the keywords that it names; `result` is the list of the outputs' types."""
+        """A function is given the keywords that it names; `results` is the list of the outputs' types."""
         args, kwargs = self.call.arrange(self.inputs)
         named, takes_any = _keywords(stated)
-        offered = {"result": self.outputs, **self.call.attributes, **kwargs}
+        offered = {"results": self.outputs, **self.call.attributes, **kwargs}
         keywords = {name: offered[name] for name in named if name in offered}
         try:
             return stated(*args, **({**kwargs, **keywords} if takes_any else keywords))

@@ -107,9 +107,12 @@ class Schedule:
         return steps
 
     def _add_graph(self, graph: Graph, scope: _Scope) -> None:
+        fills = self.dialect.fills
         for node in graph.nodes:
             if node.call.bodies:
                 self._add_caller(node, scope)
+            elif node.call.name in fills and all(name in graph.constants for name in node.inputs):
+                self.constants += scope.named(filter(None, node.outputs))
             elif scope.caller is None:
                 self.nodes.append(node)
             else:

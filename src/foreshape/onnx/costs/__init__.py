@@ -31,5 +31,10 @@ def module_of(node: Node) -> str:
 
 
 DIALECT: Final = Dialect(
-    traits_of, control.entries_of, module_of, lambda call: isinstance(call, FunctionCall), is_eager=False
+    traits_of,
+    control.entries_of,
+    module_of,
+    is_function=lambda call: isinstance(call, FunctionCall),
+    is_eager=False,
+    fills={"ConstantOfShape"},
 )

@@ -18,20 +18,20 @@ from foreshape.onnx.costs.tables import table
 from foreshape.onnx.ops.arguments import Ints
 
 
-def _variadic(*inputs: Any, result: Outputs) -> Flops:
-    return Flops(other=(len(inputs) - 1) * count_of(result))
+def _variadic(*inputs: Any, results: Outputs) -> Flops:
+    return Flops(other=(len(inputs) - 1) * count_of(results))
 
 
-def _pooled(*_: Any, result: Outputs, kernel_shape: Ints) -> Flops:
-    return Flops(other=count_of(result) * product(kernel_shape))
+def _pooled(*_: Any, results: Outputs, kernel_shape: Ints) -> Flops:
+    return Flops(other=count_of(results) * product(kernel_shape))
 
 
 def _scattered(_: Any, __: Any, updates: Any, *, reduction: str = "none") -> Flops:
     return FREE if reduction == "none" else per_input(updates)
 
 
-def _normalized_sum(*_: Any, result: Outputs) -> Flops:
-    return Flops(other=(NORMALIZING + 1) * count_of(result))
+def _normalized_sum(*_: Any, results: Outputs) -> Flops:
+    return Flops(other=(NORMALIZING + 1) * count_of(results))
 
 
 FLOPS: Final[dict[str, Any]] = table(

@@ -20,31 +20,31 @@ def _given(inputs: Sequence[Any], position: int | None) -> Any:
 
 
 def _matmul(bias_at: int | None = None) -> _Part:
-    def flops(*inputs: Any, result: Outputs, transA: int = 0, transBatchA: int = 0) -> Flops:
+    def flops(*inputs: Any, results: Outputs, transA: int = 0, transBatchA: int = 0) -> Flops:
         shape = inputs[0].dims
         depth = shape[-1] if not transA or len(shape) < 2 else shape[0 if transBatchA else -2]
-        return multiplied(result[0].count, depth, _given(inputs, bias_at))
+        return multiplied(results[0].count, depth, _given(inputs, bias_at))
 
     return flops
 
 
-def _projections(x: Tensor, *_: Any, result: Outputs) -> Flops:
+def _projections(x: Tensor, *_: Any, results: Outputs) -> Flops:
     """The query, the key and the value."""
-    return added(*[multiplied(each.count, x.dims[-1]) for each in result[:3]])
+    return added(*[multiplied(each.count, x.dims[-1]) for each in results[:3]])
 
 
-def _gated_projection(x: Tensor, *_: Any, result: Outputs) -> Flops:
-    return multiplied(2 * result[0].count, x.dims[-1])
+def _gated_projection(x: Tensor, *_: Any, results: Outputs) -> Flops:
+    return multiplied(2 * results[0].count, x.dims[-1])
 
 
-def _einsum(*operands: Tensor, result: Outputs, equation: str) -> Flops:
-    return flops_of_map(einsum_axes(equation, *[each.rank for each in operands]), operands, result)
+def _einsum(*operands: Tensor, results: Outputs, equation: str) -> Flops:
+    return flops_of_map(einsum_axes(equation, *[each.rank for each in operands]), operands, results)
 
 
 def _convolution(weight_at: int = 1, bias_at: int | None = 2, is_transposed: bool = False) -> _Part:
-    def flops(*inputs: Any, result: Outputs) -> Flops:
-        narrow = inputs[0] if is_transposed else result[0]
-        return convolved(narrow, inputs[weight_at], result[0], _given(inputs, bias_at))
+    def flops(*inputs: Any, results: Outputs) -> Flops:
+        narrow = inputs[0] if is_transposed else results[0]
+        return convolved(narrow, inputs[weight_at], results[0], _given(inputs, bias_at))
 
     return flops
 
@@ -69,36 +69,36 @@ def _over_keys(output: Tensor, heads: int, keys: Dim, key_size: Dim | None = Non
     return attended(product(output.dims[:-1]) * heads, keys, size if key_size is None else key_size, size)
 
 
-def _attention(q: Tensor, k: Tensor, *rest: Any, result: Outputs, q_num_heads: int = 0) -> Flops:
-    output, keys = result[0], k.dims[-2] + _length(_given(rest, 2))
+def _attention(q: Tensor, k: Tensor, *rest: Any, results: Outputs, q_num_heads: int = 0) -> Flops:
+    output, keys = results[0], k.dims[-2] + _length(_given(rest, 2))
     if q.rank == 4:
         return attended(product(q.dims[:3]), keys, q.dims[3], output.dims[3])
     return _over_keys(output, q_num_heads, keys, q.dims[2] // q_num_heads)
 
 
 def _projected_attention(past_at: int) -> _Part:
-    def flops(*inputs: Any, result: Outputs, num_heads: int, qkv_hidden_sizes: Ints = ()) -> Flops:
+    def flops(*inputs: Any, results: Outputs, num_heads: int, qkv_hidden_sizes: Ints = ()) -> Flops:
         x, weights = inputs[:2]
         keys = x.dims[1] + _length(_given(inputs, past_at), 3)
         key_size = qkv_hidden_sizes[0] // num_heads if qkv_hidden_sizes else None
         projection = multiplied(product(x.dims[:2]) * weights.dims[1], x.dims[2], _given(inputs, 2))
-        return added(projection, _over_keys(result[0], num_heads, keys, key_size))
+        return added(projection, _over_keys(results[0], num_heads, keys, key_size))
 
     return flops
 
 
-def _multi_head(*inputs: Any, result: Outputs, num_heads: int) -> Flops:
+def _multi_head(*inputs: Any, results: Outputs, num_heads: int) -> Flops:
     q, k, past, filled = (_given(inputs, position) for position in (0, 1, 6, 8))
     source = q if k is None else k
     cached = _length(past) if filled is None else filled.item()
     key_size = None if k is None or k.rank == 5 else q.dims[2] // num_heads
-    return _over_keys(result[0], num_heads, source.dims[2 if source.rank == 4 else 1] + cached, key_size)
+    return _over_keys(results[0], num_heads, source.dims[2 if source.rank == 4 else 1] + cached, key_size)
 
 
-def _grouped(*inputs: Any, result: Outputs, num_heads: int) -> Flops:
+def _grouped(*inputs: Any, results: Outputs, num_heads: int) -> Flops:
     """Where the total length is data, the cache that it returns is at least that long."""
-    total = inputs[6].item() if inputs[6].value is not None else _length(first_tensor(result[1:]))
-    return _over_keys(result[0], num_heads, total)
+    total = inputs[6].item() if inputs[6].value is not None else _length(first_tensor(results[1:]))
+    return _over_keys(results[0], num_heads, total)
 
 
 def _experts(*inputs: Any, k: int = 1) -> Flops:

@@ -10,8 +10,8 @@ from foreshape.types import Tensor
 _FIRST: Final = {0: 0}
 
 
-def _if_same_dtype(x: Tensor, *_: Any, result: Outputs) -> dict[int, int]:
-    return _FIRST if result[0] is not None and result[0].dtype == x.dtype else {}
+def _if_same_dtype(x: Tensor, *_: Any, results: Outputs) -> dict[int, int]:
+    return _FIRST if results[0] is not None and results[0].dtype == x.dtype else {}
 
 
 def _unless_training(x: Tensor, ratio: Any = None, training: Tensor | None = None) -> dict[int, int]:

@@ -22,9 +22,9 @@ from foreshape.types import Tensor
 
 
 def _pooled(rank: int) -> Any:
-    def flops(x: Tensor, kernel: Any, *_: Any, result: Outputs) -> Flops:
+    def flops(x: Tensor, kernel: Any, *_: Any, results: Outputs) -> Flops:
         sizes = kernel if type(kernel) is tuple else (kernel,)
-        return Flops(other=count_of(result) * product(sizes if len(sizes) == rank else sizes * rank))
+        return Flops(other=count_of(results) * product(sizes if len(sizes) == rank else sizes * rank))
 
     return flops
 

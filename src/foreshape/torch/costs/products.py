@@ -14,49 +14,49 @@ from foreshape.types import Tensor
 _Part = Callable[..., Flops]
 
 
-def _matmul(left: Tensor, *_: Any, result: Outputs) -> Flops:
-    return multiplied(result[0].count, left.dims[-1])
+def _matmul(left: Tensor, *_: Any, results: Outputs) -> Flops:
+    return multiplied(results[0].count, left.dims[-1])
 
 
-def _added_matmul(term: Tensor, left: Tensor, *_: Any, result: Outputs) -> Flops:
-    return multiplied(result[0].count, left.dims[-1], term)
+def _added_matmul(term: Tensor, left: Tensor, *_: Any, results: Outputs) -> Flops:
+    return multiplied(results[0].count, left.dims[-1], term)
 
 
-def _summed_matmul(term: Tensor, left: Tensor, *_: Any, result: Outputs) -> Flops:
-    return multiplied(result[0].count, left.dims[0] * left.dims[-1], term)
+def _summed_matmul(term: Tensor, left: Tensor, *_: Any, results: Outputs) -> Flops:
+    return multiplied(results[0].count, left.dims[0] * left.dims[-1], term)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, result: Outputs) -> Flops:
-    return multiplied(result[0].count, x.dims[-1], bias)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, results: Outputs) -> Flops:
+    return multiplied(results[0].count, x.dims[-1], bias)
 
 
-def _bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None, *, result: Outputs) -> Flops:
-    return multiplied(result[0].count, (left.dims[-1] + 1) * right.dims[-1], bias)
+def _bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None, *, results: Outputs) -> Flops:
+    return multiplied(results[0].count, (left.dims[-1] + 1) * right.dims[-1], bias)
 
 
-def _grouped(left: Tensor, right: Tensor, *_: Any, result: Outputs) -> Flops:
+def _grouped(left: Tensor, right: Tensor, *_: Any, results: Outputs) -> Flops:
     """Two factors of rank 2 part the contracted axis among the groups."""
-    return multiplied(product(result[0].dims[left.rank == right.rank == 2 :]), left.dims[-1])
+    return multiplied(product(results[0].dims[left.rank == right.rank == 2 :]), left.dims[-1])
 
 
-def _einsum(equation: str, operands: Sequence[Tensor], *, result: Outputs) -> Flops:
-    return flops_of_map(einsum_axes(equation, *[each.rank for each in operands]), operands, result)
+def _einsum(equation: str, operands: Sequence[Tensor], *, results: Outputs) -> Flops:
+    return flops_of_map(einsum_axes(equation, *[each.rank for each in operands]), operands, results)
 
 
-def _tensordot(left: Tensor, right: Tensor, axes: Sequence[int], *_: Any, result: Outputs) -> Flops:
-    return multiplied(result[0].count, product(left.dims[axis] for axis in axes))
+def _tensordot(left: Tensor, right: Tensor, axes: Sequence[int], *_: Any, results: Outputs) -> Flops:
+    return multiplied(results[0].count, product(left.dims[axis] for axis in axes))
 
 
-def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any, result: Outputs) -> Flops:
-    return convolved(x if rest[3] else result[0], weight, result[0], bias)
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any, results: Outputs) -> Flops:
+    return convolved(x if rest[3] else results[0], weight, results[0], bias)
 
 
-def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any, result: Outputs) -> Flops:
-    return convolved(result[0], weight, result[0], bias)
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any, results: Outputs) -> Flops:
+    return convolved(results[0], weight, results[0], bias)
 
 
-def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any, result: Outputs) -> Flops:
-    return convolved(x, weight, result[0], bias)
+def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any, results: Outputs) -> Flops:
+    return convolved(x, weight, results[0], bias)
 
 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Flops:
@@ -66,13 +66,13 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -
     return Flops(once * sum(wanted[:2]), grad.count * wanted[2])
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, result: Outputs) -> Flops:
-    return attended(product(result[0].dims[:-1]), key.dims[-2], query.dims[-1], value.dims[-1])
+def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, results: Outputs) -> Flops:
+    return attended(product(results[0].dims[:-1]), key.dims[-2], query.dims[-1], value.dims[-1])
 
 
 def _attention_backward(is_recomputing: bool) -> _Part:
     def flops(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Flops:
-        once = _attention(query, key, value, result=[grad])
+        once = _attention(query, key, value, results=[grad])
         scores = attended(product(grad.dims[:-1]), key.dims[-2], query.dims[-1], 0)
         return added(once, once, *[scores] * is_recomputing)
 

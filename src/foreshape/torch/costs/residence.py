@@ -17,13 +17,13 @@ _SIZED_BY_DATA: Final = "data decides the size of its result"
 _MASKS: Final = ("bool", "uint8")
 
 
-def _if_viewable(x: Tensor, *_: Any, result: Outputs) -> dict[int, int]:
-    return {} if view_strides(x, result[0].dims)[0] is None else _FIRST
+def _if_viewable(x: Tensor, *_: Any, results: Outputs) -> dict[int, int]:
+    return _FIRST if view_strides(x, results[0].dims)[1] is True else {}
 
 
 def _if_unchanged(signature: Sequence[str]) -> Callable[..., dict[int, int]]:
-    def aliases(x: Tensor, *rest: Any, result: Outputs, **keywords: Any) -> dict[int, int]:
-        made, is_forced = result[0], {**dict(zip(signature[1:], rest)), **keywords}.get("copy")
+    def aliases(x: Tensor, *rest: Any, results: Outputs, **keywords: Any) -> dict[int, int]:
+        made, is_forced = results[0], {**dict(zip(signature[1:], rest)), **keywords}.get("copy")
         is_same = (x.dtype, x.device, strides_of(x)) == (made.dtype, made.device, strides_of(made))
         return _FIRST if is_same and not is_forced else {}
 

@@ -1,0 +1,59 @@
+"""`foreshape report`."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from foreshape.cli.options import Request, model_options
+from foreshape.cli.output import complain, print_json, say
+from foreshape.cli.shard import Spread, mesh_options
+from foreshape.errors import ForeshapeError, UsageError
+
+if TYPE_CHECKING:
+    from foreshape.api.result import Result
+    from foreshape.api.sharding_plans import Plan
+
+
+@click.command("report")
+@model_options
+@mesh_options
+@click.option(
+    "-o", "--output", type=click.Path(path_type=Path), default="report.html", show_default=True,
+    help="The page to write.",
+)  # fmt: skip
+def command(request: Request, spread: Spread, output: Path) -> None:
+    """Write one HTML page about MODEL, which works offline.
+
+    It opens at the sizes given with --dim, and others can be typed in. With --mesh and --split it shows a
+    sharding plan too. If the model cannot run, the page says why and the exit status is 1.
+    """
+    if output.exists() and os.path.exists(request.model) and output.samefile(request.model):
+        raise UsageError(f"{output} is the model; give another name for the page")
+    result = request.infer(strict=False)
+    plan = _plan(request, result, spread) if spread.is_asked and not result.faults else None
+    result.report(output, plan=plan, title=os.path.basename(request.model))
+    print_json({"output": output, "faults": list(map(str, result.faults))}) if request.as_json else say(
+        f"Wrote {output}"
+    )
+    if result.faults:
+        complain(f"error: {result.faults[0]}")
+        raise click.exceptions.Exit(1)
+
+
+def _plan(request: Request, result: Result, spread: Spread) -> Plan:
+    """Chosen at the sizes that were given, and in formulas where it can be."""
+    from foreshape.report.writing import says_as_much
+
+    numbers = {name: size for name, size in request.dims.items() if isinstance(size, int)}
+    formulas = {name: size for name, size in request.dims.items() if name not in numbers}
+    if numbers:
+        with suppress(ForeshapeError):  # code that runs on numbers need not run on symbols
+            unbound = request._replace(dims=formulas).infer()
+            if says_as_much(unbound.inference, result.inference):
+                return spread._replace(at=numbers | spread.at).plan(unbound)
+    return spread.plan(result)

@@ -1,0 +1,53 @@
+"""From a result to its page."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from foreshape.analyses.cost import Cost
+from foreshape.analyses.unknowns import exact_count
+from foreshape.api.costing import schedule_of
+from foreshape.atomic import write_atomically
+from foreshape.dims import substitute_in
+from foreshape.engine.inference import Inference
+from foreshape.errors import ForeshapeError
+from foreshape.report.content import Content
+from foreshape.report.page import render
+
+if TYPE_CHECKING:
+    from foreshape.analyses.sharding.plans import ShardPlan
+
+
+def write_report(
+    inference: Inference,
+    unbind: Callable[[], Inference],
+    path: str | os.PathLike[str] | None,
+    plan: ShardPlan | None,
+    title: str,
+) -> str:
+    """Sizes that were bound to numbers become the page's first entries, so that others can be typed."""
+    numbers = {name: size for name, size in inference.sizes.items() if isinstance(size, int)}
+    shown = inference
+    if plan is not None:
+        shown, numbers = plan.inference, {**plan.at, **numbers}
+    elif numbers:
+        with suppress(ForeshapeError):  # code that runs on numbers need not run on symbols
+            shown = unbound if says_as_much(unbound := unbind(), inference) else inference
+    page = render(Content(Cost(schedule_of(shown))).gather(numbers, inference.faults, plan), title)
+    if path is not None:
+        with write_atomically(path) as file:
+            file.write(page.encode())
+    return page
+
+
+def says_as_much(unbound: Inference, bound: Inference) -> bool:
+    """False where formulas are less exact than the numbers were, or tell of another path through the code."""
+    strays = any(substitute_in(guard.condition, bound.sizes) is False for guard in unbound.guards)
+    return not strays and _inexact_count(unbound) <= _inexact_count(bound)
+
+
+def _inexact_count(inference: Inference) -> int:
+    return len(inference.graph.producers) - exact_count(inference)
