@@ -10,7 +10,7 @@ import sys
 import numpy as np
 from support.folding import assert_same, operators, session
 from support.fuzzing import random_feeds
-from support.fuzzing.trial import _is_invalid, case_of
+from support.fuzzing.trial import case_of, is_invalid
 
 import foreshape as fs
 from foreshape.onnx.runtime import Refusal, Session
@@ -36,7 +36,7 @@ def run_original(seed):
             tensors = feeds | original.run(feeds)
         except Refusal:
             continue
-        if not _is_invalid(result.bind(sizes).inference, tensors):
+        if not is_invalid(result.bind(sizes).inference, tensors):
             runs.append((sizes, feeds, [tensors[each.name] for each in model.graph.output]))
     return model, runs
 

@@ -24,7 +24,8 @@ def model_of(body, functions=""):
 
 
 def branches(then, otherwise="r = Abs(x)"):
-    return f"<then_branch = a () => (float[] r) {{ {then} }}, else_branch = b () => (float[] r) {{ {otherwise} }}>"
+    head = "() => (float[] r)"
+    return f"<then_branch = a {head} {{ {then} }}, else_branch = b {head} {{ {otherwise} }}>"
 
 
 def folded(model, runs=6, **options):
@@ -49,6 +50,18 @@ def test_an_if_on_a_size_goes_once_the_size_is_bound():
     model = model_of(f"many = Greater(rows, s1) y = If(many) {branches('r = Neg(x)')}")
     assert "If" in folded(model)[0]
     assert folded(model, runs=2, dims={"n": 3}) == [["Neg"]]
+
+
+def test_a_branch_that_cannot_run_at_the_bound_sizes_goes():
+    model = model_of(f"axes = Constant<value_ints = [0]>() y = If(flag) {branches('r = Squeeze(x, axes)')}")
+    static = fs.fold(model, dims={"n": 3}).model
+    assert operators(static) == ["Abs"] and hold(model, static, CASES[-2:]) == 1
+
+
+def test_a_loop_of_no_turns_goes():
+    body = "turn (int64 i, bool go, float[] p) => (bool on, float[] q) { on = Identity(go) q = Exp(p) }"
+    model = model_of(f'turns = Sub(s4, width) last = Loop(turns, "", x) <body = {body}> y = Neg(last)')
+    assert folded(model) == [["Neg"]]
 
 
 def test_branches_are_folded_inside():

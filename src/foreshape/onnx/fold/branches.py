@@ -1,25 +1,39 @@
-"""Put the branch that an If always takes in the place of the If."""
+"""Put the branch that an If always takes in the place of the If, and go round a Loop that takes no turn."""
 
 from foreshape.graph import Node
 from foreshape.onnx.fold.draft import Draft
+from foreshape.onnx.reading import OnnxGraph
 
 
 def inline_branches(draft: Draft) -> None:
     pending, draft.nodes = draft.nodes[::-1], []
     while pending:
         node = pending.pop()
-        taken = _taken_branch(draft, node)
-        if taken is None:
+        branch = _taken_branch(draft, node) if node.call.name == "If" else None
+        if branch is None:
             draft.nodes.append(node)
             continue
-        branch = node.call.attributes[taken]
         pending += draft.absorb(branch, draft.shared.bodies[branch])[::-1]
         for output, result in zip(node.outputs, branch.outputs):
             draft.replace(output, result)
 
 
-def _taken_branch(draft: Draft, node: Node) -> str | None:
-    if node.call.name != "If":
-        return None
-    taken = {(1,): "then_branch", (0,): "else_branch"}.get(draft.tensor(node.inputs[0]).value or ())
-    return taken if taken and node.call.attributes[taken] in draft.shared.bodies else None
+def _taken_branch(draft: Draft, node: Node) -> OnnxGraph | None:
+    """A branch that cannot run is never taken. Left in, it could keep a runtime from loading the model."""
+    condition, attributes = draft.tensor(node.inputs[0]).value, node.call.attributes
+    sides = {(0,): attributes["then_branch"], (1,): attributes["else_branch"]}  # by what rules each out
+    possible = [body for excuse, body in sides.items() if condition != excuse and body in draft.shared.bodies]
+    return possible[0] if len(possible) == 1 else None
+
+
+def skip_idle_loop(draft: Draft, node: Node) -> bool:
+    """Its state comes out as it went in. The node stays while anything reads its stacked outputs."""
+    if node.call.name != "Loop":
+        return False
+    trips, condition, *state = [*node.inputs[: len(node.source.input)], "", ""]
+    (limit,) = draft.tensor(trips).value or (None,)
+    if (isinstance(limit, int) and limit <= 0) or draft.tensor(condition).value == (0,):
+        for position, initial in enumerate(filter(None, state)):
+            if draft.tensor(initial).shape is not None:
+                draft.detach(node, position, initial)
+    return False

@@ -115,6 +115,15 @@ class Draft:
         if old and old != new:
             self.shared.replacements[old] = new
 
+    def detach(self, node: Node, position: int, new: str) -> None:
+        """Replace one output of a node that may stay for its others."""
+        self.replace(node.outputs[position], new)
+        node.outputs = [
+            *node.outputs[:position],
+            self.shared.names.fresh("unread"),
+            *node.outputs[position + 1 :],
+        ]
+
     def make_node(self, op_type: str, inputs: Iterable[str], output: str, **attributes: Any) -> Node:
         shared, key = self.shared, (op_type, *attributes.items())
         if key not in shared.calls:

@@ -11,7 +11,7 @@ from onnx import ModelProto
 from foreshape.collector import without_collecting
 from foreshape.engine.inference import Inference, infer_graph, override_inputs
 from foreshape.graph import Node
-from foreshape.onnx.fold.branches import inline_branches
+from foreshape.onnx.fold.branches import inline_branches, skip_idle_loop
 from foreshape.onnx.fold.constants import Budget, ConstantFolder
 from foreshape.onnx.fold.declarations import declare_inputs, refresh_declarations
 from foreshape.onnx.fold.draft import Draft, Shared
@@ -20,7 +20,7 @@ from foreshape.onnx.fold.no_ops import drop_no_op
 from foreshape.onnx.fold.reshapes import Reshaper
 from foreshape.onnx.fold.scopes import captured_by
 from foreshape.onnx.fold.sizes import rebuild_sizes
-from foreshape.onnx.fold.targets import fix_target
+from foreshape.onnx.fold.targets import fix_expand, fix_slice
 from foreshape.onnx.fold.tidying import drop_unused_functions, prepare
 from foreshape.onnx.fold.writing import write_back
 from foreshape.onnx.reading import OnnxGraph, read_model
@@ -63,7 +63,7 @@ def fold_in_place(model: ModelProto, given: Given, growth: int, progress: Progre
 
 def _run_passes(draft: Draft, budget: Budget, progress: Progress) -> None:
     inline_branches(draft)
-    draft.sweep(drop_no_op, Reshaper(), fix_target)
+    draft.sweep(skip_idle_loop, drop_no_op, Reshaper(), fix_expand, fix_slice)
     draft.prune()
     draft.sweep(Merger(), ConstantFolder(draft, budget, progress))
     draft.prune()

@@ -42,9 +42,7 @@ class _Rebuilder:
             if name in self._wanted and _is_size(tensor):
                 spent = self._spent_on(node)
                 if built := self._builder.build(tensor, min(len(spent), _LOOK_BACK)):
-                    draft.replace(name, built)
-                    spare = draft.shared.names.fresh("unread")  # the node may stay for its other outputs
-                    node.outputs = [*node.outputs[:position], spare, *node.outputs[position + 1 :]]
+                    draft.detach(node, position, built)
                 else:
                     self._keep(spent)
                     break
