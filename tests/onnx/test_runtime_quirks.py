@@ -1,7 +1,10 @@
 """Where onnxruntime departs from the spec, and the corners of the spec itself. onnxruntime is the referee."""
 
+import numpy as np
 import pytest
-from support.verified import verified
+from support.verified import parse, verified
+
+import foreshape as fs
 
 NUMBERS = """<
     int64 nought = {0}, int64 step = {2}, int64[1] zero = {0}, int64[1] back = {-1}, int64[1] three = {3},
@@ -68,3 +71,10 @@ def test_a_minus_one_beside_sizes_that_cancel_assumes_nothing():
     }"""
     result = verified(text)
     assert (str(result["y"]), result.assumptions) == ("float32[b, s, 3, 4]", [])
+
+
+def test_the_greatest_int32_ends_a_slice_of_a_longer_axis_too():
+    text = f"(float[0, n] x) => (float[] y) {NUMBERS} {{ y = Slice (x, three, end32, back) }}"
+    model = parse(text)
+    assert not fs.infer(model).assumptions
+    assert fs.verify(model, feeds={"x": np.empty((0, 2**31 + 5), np.float32)})

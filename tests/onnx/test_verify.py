@@ -125,6 +125,12 @@ def test_sampled_sizes_meet_requirements_assumptions_and_bindings():
     assert all(list(t.sizes) == ["m"] for t in fs.verify(parse(RELU), dims={"n": 0}).trials)
 
 
+def test_a_size_is_sampled_at_0_only_where_it_must_be():
+    for condition, least in ((lambda n, m: at_least(n, m + 9), 1), (lambda n, m: equal(m, 0), 0)):
+        with planted("Relu", requiring(condition)):
+            assert min(trial.sizes["m"] for trial in fs.verify(parse(RELU)).trials) == least
+
+
 @pytest.mark.parametrize(
     ("declared", "holds"),
     [
@@ -217,7 +223,7 @@ def test_a_refused_run_is_no_pass(saved):
         ({"feeds": "missing.npz"}, "cannot read missing.npz"),
         ({"feeds": __file__}, "not an .npy or .npz file"),
         ({"feeds": 3}, "give arrays by input name"),
-        ({"runs": 0}, "at least 1"),
+        ({"runs": 0}, "from 1 to 100"),
         ({"dims": {"n": 10**6, "m": 10**6}}, "past the limit"),
         ({"inputs": {"x": "float32[...]"}}, "cannot make up"),
     ],

@@ -12,6 +12,7 @@ import numpy as np
 from onnx import helper
 
 from foreshape import types
+from foreshape.analyses.requirements import size_requirements
 from foreshape.dims import Condition, Facts, equal, substitute, substitute_in, symbol
 from foreshape.engine.inference import Inference, infer_graph, size_names
 from foreshape.errors import UsageError
@@ -31,12 +32,14 @@ def sample_sizes(inference: Inference, count: int = 3, *, seed: int = 0) -> list
     equality shows. The list is empty if no such sizes were found.
     """
     names = inference.free_sizes
-    conditions = [each.condition for each in inference.run.requirements]
+    conditions = [each.condition for each in size_requirements(inference)]
     generator = random.Random(seed)
     samples: list[dict[str, int]] = []
     for attempt in range(count * _ATTEMPTS if names else 1):
-        search = _Search(names, generator, spread=0 if attempt == 1 else 3 + attempt)
-        sizes = search.extend({}, inference.run.facts, conditions)
+        for floor in (1, 0):  # an empty tensor shows little
+            search = _Search(names, generator, 0 if attempt == 1 else 3 + attempt, floor)
+            if (sizes := search.extend({}, inference.run.facts, conditions)) is not None:
+                break
         if sizes is not None and sizes not in samples and not bound_at(inference, sizes).faults:
             samples.append(sizes)
         if len(samples) == count:
@@ -54,8 +57,8 @@ def bound_at(inference: Inference, sizes: Mapping[str, int]) -> Inference:
 class _Search:
     """Fixes one size after another, and lets the facts narrow those that are left."""
 
-    def __init__(self, names: Sequence[str], generator: random.Random, spread: int) -> None:
-        self._names, self._generator, self._spread = names, generator, spread
+    def __init__(self, names: Sequence[str], generator: random.Random, spread: int, floor: int) -> None:
+        self._names, self._generator, self._spread, self._floor = names, generator, spread, floor
         self._patience = _PATIENCE + len(names)
 
     def extend(
@@ -88,7 +91,7 @@ class _Search:
             while start in sizes.values():
                 start += 1
         start = min(start, most + 1)
-        for value in chain(range(start, most + 1), range(start - 1, int(max(low, 0)) - 1, -1)):
+        for value in chain(range(start, most + 1), range(start - 1, int(max(low, self._floor)) - 1, -1)):
             if facts.decide(equal(symbol(name), value)) is not False:
                 left = [substitute_in(condition, {name: value}) for condition in conditions]
                 if not any(each is False for each in left):

@@ -21,6 +21,7 @@ from foreshape.onnx.sampling import bound_at, make_feeds, sample_sizes
 from foreshape.onnx.weights import with_weights
 from foreshape.types import Type
 
+MAX_RUNS: Final = 100
 MAX_SHOWN: Final = 8  # contradictions, in a repr
 
 
@@ -106,8 +107,8 @@ def verify_model(
 
 
 def _sampled(inference: Inference, runs: int, seed: int) -> list[dict[str, Any]]:
-    if runs < 1 or seed < 0:
-        raise UsageError("the number of runs must be at least 1, and the seed at least 0")
+    if not 1 <= runs <= MAX_RUNS or seed < 0:
+        raise UsageError(f"the number of runs must be from 1 to {MAX_RUNS}, and the seed at least 0")
     samples = sample_sizes(inference.raise_faults(), runs, seed=seed)
     if not samples:
         raise ModelError(

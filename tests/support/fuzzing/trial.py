@@ -49,7 +49,7 @@ def try_seed(seed):
         found = _contradictions(result, claims, sizes, tensors)
         if cautious:
             found += [f"assuming nothing: {each}" for each in _audited(cautious, sizes, tensors)]
-        if found and _is_invalid(result.bind(sizes).inference, tensors):
+        if found and is_invalid(result.bind(sizes).inference, tensors):
             excused += 1
         elif found:
             findings.append(f"at {sizes}: {found[0]}")
@@ -78,7 +78,7 @@ def _audited(inference, sizes, tensors):
     return audit_inference(inference, inferred_claims(inference), sizes, tensors).contradictions
 
 
-def _is_invalid(inference, tensors):
+def is_invalid(inference, tensors):
     """Whether the run is outside the promise."""
     growing = [node for node in inference.graph.nodes if node.call.name in ("Cast", "Mul", "Pow")]
     overflows = any((abs(tensors[node.outputs[0]].astype(float)) >= 2**53).any() for node in growing)

@@ -40,14 +40,19 @@ def _is_beyond(bound: Dim, size: Dim) -> bool:
     return True
 
 
+def _is_open_end(stop: Dim, size: Dim) -> bool:
+    """onnxruntime reads the greatest int32 as "to the end" however long the axis is."""
+    return stop == _INT32_MAX or _is_beyond(stop, size)
+
+
 def _cut(size: Dim, start: Dim, stop: Dim, step: Dim) -> Cut:
     if step == 0:
         raise ShapeError("a step cannot be 0")
     if not isinstance(step, int):
         return Cut(None, unknown("the step of a slice is not a fixed number", high=size))
     if step > 0 and not isinstance(stop, int):  # an exporter may choose between a size and a sentinel
-        stop = case_by_case(stop, lambda end: size if _is_beyond(end, size) and end > 0 else end)
-    start_is_beyond, stop_is_beyond = _is_beyond(start, size), _is_beyond(stop, size)
+        stop = case_by_case(stop, lambda end: size if _is_open_end(end, size) and end > 0 else end)
+    start_is_beyond, stop_is_beyond = _is_beyond(start, size), _is_open_end(stop, size)
     if step > 0:
         if (start_is_beyond and start > 0) or (stop_is_beyond and stop < 0):
             return Cut(0, 0)
