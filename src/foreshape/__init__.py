@@ -13,8 +13,11 @@ if TYPE_CHECKING:
     from foreshape.api.operators import op
     from foreshape.api.plugins import load_plugin
     from foreshape.api.result import Result
+    from foreshape.api.sharded_calls import ShardedCall, shard_op
+    from foreshape.api.sharding_plans import Plan
     from foreshape.api.testing import check_op
     from foreshape.api.verify import verify
+    from foreshape.axes import AxisMap
     from foreshape.dims import at_least, equal, maximum, minimum, parse_dim, require, unify, unknown
     from foreshape.engine.back_ends import add_back_end, remove_back_end
     from foreshape.engine.caching import cache_statistics, clear_caches
@@ -28,8 +31,11 @@ _HOMES = {
     "api.operators": ["op"],
     "api.plugins": ["load_plugin"],
     "api.result": ["Result"],
+    "api.sharded_calls": ["ShardedCall", "shard_op"],
+    "api.sharding_plans": ["Plan"],
     "api.testing": ["check_op"],
     "api.verify": ["verify"],
+    "axes": ["AxisMap"],
     "dims": ["at_least", "equal", "maximum", "minimum", "parse_dim", "require", "unify", "unknown"],
     "engine.back_ends": ["add_back_end", "remove_back_end"],
     "engine.caching": ["cache_statistics", "clear_caches"],
@@ -38,10 +44,11 @@ _HOMES = {
 }
 
 __all__ = [
-    "Folded", "ForeshapeError", "ModelError", "PreparedOp", "Result", "ShapeError", "Tensor", "UsageError",
-    "add_back_end", "at_least", "cache_statistics", "check_op", "clear_caches", "equal", "fold", "infer",
-    "infer_op", "load_plugin", "maximum", "minimum", "op", "parse_dim", "parse_type", "prepare_op",
-    "remove_back_end", "require", "unify", "unknown", "verify",
+    "AxisMap", "Folded", "ForeshapeError", "ModelError", "Plan", "PreparedOp", "Result", "ShapeError",
+    "ShardedCall", "Tensor", "UsageError", "add_back_end", "at_least", "cache_statistics", "check_op",
+    "clear_caches", "equal", "fold", "infer", "infer_op", "load_plugin", "maximum", "minimum", "op",
+    "parse_dim", "parse_type", "prepare_op", "remove_back_end", "require", "shard_op", "unify", "unknown",
+    "verify",
 ]  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 """One record for each operator, and the one decorator that makes it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from inspect import CO_VARKEYWORDS
 from typing import Any, Final, Literal, TypeAlias, TypeVar
 
@@ -34,7 +34,7 @@ class Operator:
     origin: str = ""  # where it was registered, if not where its rule is
     axes: Callable[..., AxisMap | None] | None = None
     linear: Sequence[Sequence[int]] | Callable[..., Any] = ()  # groups of inputs that pass partial sums
-    local: Callable[..., Any] | None = None  # the rule on one rank, where arguments hold global sizes
+    local: Callable[..., Any] | None = None  # given pieces, the arguments to replace on one rank
     flops: Callable[..., Any] | None = None  # where the axis map does not give them
     aliases: Mapping[int, int] | Callable[..., Any] | None = None  # output -> the input whose memory it uses
     device: str | Callable[..., Any] | None = None  # where it runs, if not where its inputs are
@@ -103,12 +103,6 @@ def op(*names: str, replace: bool = False, **parts: Any) -> Callable[[_F], _F]:
 def withdraw(operator: Operator) -> None:
     """Undo `register`."""
     _store(operator.name, [record for record in _OPERATORS[operator.name] if record is not operator])
-
-
-def amend(*names: str, **parts: Any) -> None:
-    """Add parts to operators that are already registered, in all their versions."""
-    for name in names:
-        _store(name, [replace(record, **parts) for record in _OPERATORS[name]])
 
 
 def lookup(name: str, version: int = NEWEST - 1) -> Operator | None:

@@ -49,7 +49,7 @@ class Inference:
     def type_with_value(self, name: str) -> Type:
         """The type of a tensor, with its value if it is small and follows from constants and sizes."""
         found = self.types[name]
-        if self.walk is None or name in self.graph.inputs or not isinstance(found, Tensor):
+        if self.walk is None or self.faults or name in self.graph.inputs or not isinstance(found, Tensor):
             return found
         with self._lock, self.run:
             self.walk.demand.resolve_if_small(name)
