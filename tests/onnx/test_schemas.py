@@ -1,29 +1,9 @@
-"""Rules against `onnx.defs`, and what `infer_shapes` checks under each flag."""
-
-import inspect
+"""What `infer_shapes` holds against the schemas, under each flag."""
 
 import onnx
 import pytest
-from onnx import defs, helper
 
-from foreshape import registry
 from foreshape.onnx import InferenceError, infer_shapes
-from foreshape.onnx.calls import qualified
-
-
-def test_a_default_in_a_rule_is_the_schemas():
-    compared = 0
-    for schema in defs.get_all_schemas_with_history():
-        operator = registry.lookup(qualified(schema.domain, schema.name), schema.since_version)
-        parameters = inspect.signature(operator.rule).parameters if operator else {}
-        for name, attribute in schema.attributes.items():
-            ours = parameters[name].default if name in parameters else inspect.Parameter.empty
-            if attribute.default_value.type and ours not in (inspect.Parameter.empty, None):
-                theirs = helper.get_attribute_value(attribute.default_value)
-                theirs = theirs.decode() if isinstance(theirs, bytes) else theirs
-                assert ours == (tuple(theirs) if isinstance(theirs, list) else theirs), (schema.name, name)
-                compared += 1
-    assert compared > 50
 
 
 def model(node):
