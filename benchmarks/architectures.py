@@ -56,10 +56,10 @@ class WithCache(torch.nn.Module):
         cache = DynamicCache()
         for layer in range(self.decoder.config.num_hidden_layers):
             cache.update(*past, layer)
-        return self.decoder(input_ids=input_ids, attention_mask=attention_mask, past_key_values=cache)
+        return self.decoder(input_ids=input_ids, attention_mask=attention_mask, cache=cache)
 
 
-def _transformer(name: str, depths: str = "num_hidden_layers", **settings: Any) -> Callable[[int], Any]:
+def _transformer(name: str, depths: str = "num_hidden_layers", /, **settings: Any) -> Callable[[int], Any]:
     def make(layers: int) -> torch.nn.Module:
         model = getattr(import_module("transformers"), name)
         return model(model.config_class(**settings, **dict.fromkeys(depths.split(), layers)))
@@ -193,7 +193,7 @@ ARCHITECTURES = {
     ),
     "swin": _vision(
         _staged("SwinModel", embed_dim=8, num_heads=[1, 2, 2, 4], window_size=2, image_size=128),
-        [{"batch": 3, "h": 128, "w": 192}, {"batch": 4, "h": 256, "w": 128}],
+        [{"batch": 3, "h": 256, "w": 192}, {"batch": 4, "h": 320, "w": 256}],
     ),
     "wav2vec2": _speech(_transformer("Wav2Vec2ForCTC", **_SPEECH)),
     "hubert": _speech(_transformer("HubertModel", **_SPEECH)),

@@ -14,9 +14,11 @@ from torch.utils._pytree import tree_map_only
 from foreshape.engine.settling import Settler
 from foreshape.errors import ShapeError, Undecided
 from foreshape.graph import Call
+from foreshape.rules.strides import strides_of
 from foreshape.torch.calls import has_rule, infer_aten
 from foreshape.torch.dry.answers import Answer, answer_of
 from foreshape.torch.dry.keys import UNIQUE, extend_key, for_rules
+from foreshape.torch.dry.memo import Memo
 from foreshape.torch.dry.nodes import PYTHON, DryNode
 from foreshape.torch.dry.reading import Reader
 from foreshape.torch.dry.recording import Recorder, wraps_others
@@ -29,6 +31,7 @@ from foreshape.types import Tensor
 _aten: Final = torch.ops.aten
 _DETACH: Final = _aten.detach.default
 _LIFT: Final = _aten.lift_fresh.default
+_AS_NUMBERS: Final = {_aten.size.default: Tensor.sizes, _aten.stride.default: strides_of}
 _COMPOSITE: Final = torch._C.DispatchKey.CompositeImplicitAutograd
 _functions_off: Final = torch._C.DisableTorchFunction
 
@@ -43,7 +46,7 @@ class Dispatcher(TorchDispatchMode):
         self.surprises = 0  # counts the calls whose answer holds only once
         self._recorder, self._reader, self._refuse = recorder, reader, refuse
         self._settle = Settler(recorder.run).settle
-        self._memo: dict[tuple[Any, ...], Answer] = {}  # facts only grow, so a hit has nothing to replay
+        self._memo: Memo[Answer] = Memo("operator")
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -62,11 +65,13 @@ class Dispatcher(TorchDispatchMode):
             if kwargs:
                 key += kwargs
                 extend_key(key, tensors, kwargs.values(), recorder.tape.types, recorder.twin)
-            answer = self._memo.get(tuple(key))
+            answer = self._memo.get(frozen := tuple(key)) or self._memo.recall(frozen)
             site = recorder.site()
             if answer is None:
                 if any(map(wraps_others, types)):
                     return NotImplemented
+                if func in _AS_NUMBERS:
+                    return self._as_numbers(func, tensors[0])
                 if func.namespace == "profiler":
                     return func(*args, **kwargs or {})
                 if _is_composite(func) and not (self.takes_composites and has_rule(func)):
@@ -77,6 +82,13 @@ class Dispatcher(TorchDispatchMode):
                 return recorder.record(answer, tensors, site)[0]
             site = site._replace(is_read=True) if _reads(func) else site
             return _rebuilt(answer.result, iter(recorder.record(answer, tensors, site)))
+
+    def _as_numbers(self, func: OpOverload, tensor: DryTensor) -> list[int]:
+        """C++ wants a tensor's sizes as plain numbers. The function mode can do better, where there is one."""
+        if torch._C._current_graph_task_id() < 0:
+            raise RuntimeError(f"cannot call {func._opname}() on a tensor with symbolic sizes")
+        held = self._recorder.tape.types[tensor._index]
+        return [*map(self._reader.guards.pin, _AS_NUMBERS[func](held))]
 
     def _miss(
         self,
@@ -118,7 +130,7 @@ class Dispatcher(TorchDispatchMode):
         answer = answer_of(func, *given, result)
         node.call, tape.marks[len(tape.steps)] = answer.call, node
         if self.surprises == surprises and key[0] is not UNIQUE and not self.takes_composites:
-            self._memo[tuple(key)] = answer
+            self._memo.keep(tuple(key), answer, [answer.call])
         return answer
 
     def _infer(self, func: OpOverload, given: tuple[list[Any], dict[str, Any]], node: DryNode) -> Any:

@@ -7,16 +7,19 @@ replays what it has seen before.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from types import FunctionType
 from typing import Any, Final
 
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _device
+from torch.utils._pytree import tree_leaves
 
 from foreshape.torch.dry.devices import stand_in
 from foreshape.torch.dry.dispatch import Dispatcher
 from foreshape.torch.dry.keys import UNIQUE, extend_key
+from foreshape.torch.dry.memo import Memo
 from foreshape.torch.dry.overrides import OVERRIDES
 from foreshape.torch.dry.reading import Reader
 from foreshape.torch.dry.recipes import Recipe, recipe_of
@@ -30,37 +33,43 @@ _is_grad_enabled: Final = torch.is_grad_enabled
 _is_autocasting: Final = torch._C._is_any_autocast_enabled
 _dispatch_modes: Final = torch._C._len_torch_dispatch_stack
 _function_modes: Final = torch._C._len_torch_function_stack
+_default_dtype: Final = torch.get_default_dtype
+_may_use_flash: Final = torch._C._get_flash_sdp_enabled
+_new_tuple: Final = tuple.__new__
+_MEMORY: Final = attrgetter("_memory")
+_NEEDS_GRAD: Final = attrgetter("requires_grad")
 _graph_task: Final = torch._C._current_graph_task_id
 
 
 class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder, reader: Reader, dispatcher: Dispatcher) -> None:
         self.recorder, self.reader, self._dispatcher = recorder, reader, dispatcher
-        self._recipes: dict[tuple[Any, ...], Recipe] = {}
+        self._recipes: Memo[Recipe] = Memo("function")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_grad_enabled() or _is_autocasting() or _dispatch_modes() != 1 or _function_modes():
             return self._call(func, types, args, kwargs or {})
         recorder, tape = self.recorder, self.recorder.tape
-        key: list[Any] = [func, torch.get_default_dtype()]
+        key: list[Any] = [func, _default_dtype(), _may_use_flash()]
         tensors: list[DryTensor] = []
         extend_key(key, tensors, args, tape.types, recorder.twin)
         if kwargs:
             key += kwargs
             extend_key(key, tensors, kwargs.values(), tape.types, recorder.twin)
         if len(tensors) > 1:
-            owners = [each._memory for each in tensors]
+            owners = [*map(_MEMORY, tensors)]
+            key += map(_NEEDS_GRAD, tensors)  # by which matmul picks its way
             if len(set(owners)) < len(owners):
                 indices = [each._index for each in tensors]
                 key += *map(owners.index, owners), *map(indices.index, indices)
-        if recipe := self._recipes.get(frozen := tuple(key)):
-            site = Site(tape.layer, user_line()) if _graph_task() < 0 else recorder.site()
+        if recipe := self._recipes.get(frozen := tuple(key)) or self._recipes.recall(frozen):
+            site = _new_tuple(Site, (tape.layer, user_line(), False, False)) if _graph_task() < 0 else recorder.site()
             return recipe.replay(tape, tensors, site)
         first, done, surprises = len(tape.types), len(tape.steps), self._dispatcher.surprises
         result = self._call(func, types, args, kwargs or {})
-        if key[0] is not UNIQUE and surprises == self._dispatcher.surprises and _is_pure(func, kwargs):
-            if recipe := recipe_of(tape, tensors, first, done, result):
-                self._recipes[frozen] = recipe
+        repeats = key[0] is not UNIQUE and surprises == self._dispatcher.surprises and _is_pure(func, kwargs)
+        if repeats and (recipe := recipe_of(tape, tensors, first, done, result)):
+            self._recipes.keep(frozen, recipe, [call for call, *_ in recipe.steps])
         return result
 
     def _call(self, func: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -77,7 +86,7 @@ class Functions(TorchFunctionMode):
         ) is not NotImplemented:
             return found
         try:
-            if type(func) is FunctionType:  # so that the calls inside it come here too
+            if type(func) is FunctionType and _calls_others(func):  # so that those come here too
                 with self:  # type: ignore[no-untyped-call]
                     return redispatch_function(func, types, args, kwargs)
             return func(*args, **kwargs)
@@ -105,7 +114,9 @@ class Functions(TorchFunctionMode):
 
     def _without_symbols(self, func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         """For C++ that takes no symbolic size: let the operator's own rule answer, or else pin the sizes."""
-        if not _is_grad_enabled() and not self._dispatcher.takes_composites:
+        tensors = [each for each in tree_leaves((args, kwargs)) if type(each) is DryTensor]
+        needs_autograd = _is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if not needs_autograd and not self._dispatcher.takes_composites:
             self._dispatcher.takes_composites = True
             try:
                 with torch._C._AutoDispatchBelowAutograd():
@@ -122,6 +133,11 @@ class Functions(TorchFunctionMode):
             return self.reader.guards.pin(from_torch(each), reason) if type(each) is torch.SymInt else each
 
         return func(*map(pinned, args), **{name: pinned(each) for name, each in kwargs.items()})
+
+
+def _calls_others(func: FunctionType) -> bool:
+    """A method of Tensor that is written in Python may call its namesake, which would come back as itself."""
+    return func.__module__ != "torch._tensor" or func.__name__ in ("backward", "__array__")
 
 
 def _is_pure(func: Any, kwargs: Mapping[str, Any] | None) -> bool:

@@ -6,28 +6,29 @@ import math
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from foreshape.analyses.nearest import broken_by, repairs
 from foreshape.dims import (
     AnyOf,
+    Comparison,
     Condition,
     Dim,
+    Expr,
     Requirement,
-    Run,
     equal,
     negate,
     substitute,
     substitute_in,
 )
-from foreshape.dims.expr import SIZE, Atom
+from foreshape.dims.expr import REMAINDER, SIZE, Atom
 from foreshape.dims.learning import learn
 from foreshape.errors import UsageError
-from foreshape.graph import Node
 from foreshape.types import Real
 
-# C++ that asks of sizes only to pick the quicker of two ways to one result.
-_SHORTCUTS: Final = ("LinearAlgebra.cpp", "Linear.cpp", "TensorUtils.cpp", "Contiguity.h", "TensorImpl.h")
+if TYPE_CHECKING:
+    from foreshape.torch.dry.recording import Recorder
+
 # C++ that takes two sizes to be equal where broadcasting would do.
 _BROADCASTS: Final = ("ExpandUtils.cpp", "ExpandUtils.h")
 
@@ -43,8 +44,7 @@ class Guard(Requirement):
 class Guards:
     def __init__(
         self,
-        run: Run,
-        here: Callable[[], Node],
+        recorder: Recorder,
         measure: Callable[[Atom], int | None],
         supplied: Callable[[str], Any],
     ) -> None:
@@ -52,15 +52,19 @@ class Guards:
         self.found: list[Requirement] = []
         self.hints: dict[str, int] = {}
         self.stated: set[str] = set()  # the hints that the user gave
-        self._run, self._here, self._measure, self._supplied = run, here, measure, supplied
+        self.doomed: set[object] = set()  # branches that, on an earlier try, led straight to an error
+        self.last_guess: tuple[object, int] | None = None  # the last branch by our own hints, and when
+        self._run, self._here, self._progress = recorder.run, recorder.here, recorder.tape.steps.__len__
+        self._measure, self._supplied = measure, supplied
 
-    def branch(self, condition: Condition, file: str = "") -> bool:
-        """The answer to a question that Python code asks, or the C++ in `file`."""
+    def branch(self, condition: Condition) -> bool:
         answer = self._run.facts.decide(condition)
         if answer is not None:
             return answer
-        if file.endswith(_SHORTCUTS):
-            return _for_most_sizes(condition)
+        if isinstance(condition, Comparison) and not self.doomed.isdisjoint((condition, negate(condition))):
+            answer = condition not in self.doomed
+            self._require(condition if answer else negate(condition), "the code raises otherwise")
+            return answer
         sizes = self._sizes(condition.symbols)
         if sizes is None:
             answer = bool(self._supplied(f"whether {condition}"))
@@ -69,7 +73,21 @@ class Guards:
         options = condition.options if isinstance(condition, AnyOf) else [condition]
         for each in [condition] if answer else map(negate, options):
             self.keep(each, f"the code branches here{_following(sizes)}")
+            if sizes and self.stated.isdisjoint(sizes):
+                self.last_guess = each, self._progress()
         return answer
+
+    def is_several(self, size: Expr) -> bool:
+        """Whether it is a size that grows with the inputs, and is not 0 or 1 at the hints.
+
+        C++ asks whether a size is 0 or 1 to take a short cut. The long way gives the same shapes, so that
+        needs no guard.
+        """
+        if any(n < 0 or any(each.kind == REMAINDER for each in term) for term, n in size.terms.items()):
+            return False
+        size = self._run.facts.simplify(size)  # type: ignore[assignment]
+        number = substitute(size, self.sample())
+        return not isinstance(number, int) or number > 1
 
     def expect(self, condition: Condition, file: str) -> bool:
         """A check, such as `torch._check`, which raises where it fails."""
@@ -77,9 +95,12 @@ class Guards:
             return self.branch(condition)
         answer = self._run.facts.decide(condition)
         if answer is None:
-            self._run.node = self._here()
-            self._run.require(condition, "the code checks it")
+            self._require(condition, "the code checks it")
         return answer is not False
+
+    def _require(self, condition: bool | Condition, reason: str) -> None:
+        self._run.node = self._here()
+        self._run.require(condition, reason)
 
     def pin(self, size: Dim, reason: str = "the code needs a number here") -> int:
         size = self._run.facts.simplify(size)
@@ -123,11 +144,6 @@ def _following(sizes: Mapping[str, int] | None) -> str:
     if sizes is None:
         return ", and follows the value that was supplied"
     return f", and follows {', '.join(f'{name}={sizes[name]}' for name in sorted(sizes))}"
-
-
-def _for_most_sizes(condition: Condition) -> bool:
-    names = sorted(each.name for each in condition.symbols)
-    return substitute_in(condition, {name: (1 << 20) + 2 * i + 1 for i, name in enumerate(names)}) is True
 
 
 GUARDS: Final[ContextVar[Guards | None]] = ContextVar("foreshape_guards", default=None)

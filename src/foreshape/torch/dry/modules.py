@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from itertools import islice
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch.nn import Module
 
 from foreshape.torch.dry.recording import Recorder
-from foreshape.torch.dry.tape import Layer
+from foreshape.torch.dry.tape import Layer, Tape
 from foreshape.torch.dry.tensors import DryTensor
 
 
 class Weight(NamedTuple):
-    module: Module
     attribute: str
+    tensor: int
     is_parameter: bool
     requires_grad: bool
 
@@ -25,7 +26,8 @@ class Weight(NamedTuple):
 class Modules:
     def __init__(self, recorder: Recorder) -> None:
         self.met: dict[int, Module] = {}  # by id, all whose weights have been noted
-        self.weights: dict[int, list[Weight]] = {}  # by tensor; tied weights are one tensor
+        self.weights: set[int] = set()
+        self.weights_of: dict[int, list[Weight]] = {}  # by the id of their module
         self.built_by = 0  # the steps before this one may be no more than the building of modules
         self.failed: Layer | None = None  # the first that an error came out of
         self._recorder, self._tape = recorder, recorder.tape
@@ -40,13 +42,12 @@ class Modules:
         """Call it before the change."""
         if not self._tape.layers:
             self.built_by = len(self._tape.steps)
-        if id(module.__dict__) not in self._saved and id(module) not in self._new:
-            self._save(module.__dict__)
+        if id(module.__dict__.get("_modules")) not in self._saved and id(module) not in self._new:
+            self._save(module.__dict__, *module.__dict__.values())
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not any(type(p) is DryTensor and p._memory.tape is self._tape for p in _parameters(optimizer)):
-            for each in (optimizer.__dict__, optimizer.state, *optimizer.param_groups):
-                self._save(each)
+            self._save(optimizer.__dict__, optimizer.state, *optimizer.state.values(), *optimizer.param_groups)
 
     def note_state(self, optimizer: torch.optim.Optimizer) -> None:
         self._note_role(
@@ -61,9 +62,9 @@ class Modules:
         twins = [self._recorder.twin(each) for each in tensors if isinstance(each, torch.Tensor)]
         self._tape.roles.update({each._memory.owner: role for each in twins if type(each) is DryTensor})
 
-    def _save(self, holder: dict[Any, Any]) -> None:
+    def _save(self, *containers: Any) -> None:
         saved = self._saved
-        for each in (holder, *holder.values()):
+        for each in containers:
             if isinstance(each, _CONTAINERS) and id(each) not in saved:
                 saved[id(each)] = each, each.copy() if each else None
 
@@ -87,19 +88,25 @@ class Modules:
             raise
         finally:
             tape.layer = layer.parent
-        layer.outputs = [each._index for each in _tensors_in(output) if each._memory.tape is tape]
+        layer.outputs = _indices_in(output, tape)
         return output
 
     def meet(self, *modules: Module) -> None:
         """Note the weights of these modules, of those that were built so far, and of all inside them."""
-        pending = [*self._new.values(), *modules][::-1]
+        built = dict(self._new)
+        pending = [*built.values(), *modules][::-1]
+        with torch._C.DisableTorchFunction():
+            self._meet(pending, built)
+
+    def _meet(self, pending: list[Any], built: Container[int]) -> None:
         while pending:
             module = pending.pop()
             if module is None or id(module) in self.met:
                 continue
             self.met[id(module)] = module
-            if id(module) not in self._new:
-                self._save(module.__dict__)
+            if id(module) not in built:  # what Module's own methods change is saved when they do
+                state = module.__dict__
+                self._save(state, *islice(state.values(), _STANDARD_ATTRIBUTES, None))
             for attribute, tensor in module._parameters.items():
                 self._note_weight(module, attribute, tensor, True)
             for attribute, tensor in module._buffers.items():
@@ -110,9 +117,9 @@ class Modules:
         twin = None if tensor is None else self._recorder.twin(tensor)
         if type(twin) is not DryTensor:
             return
-        with torch._C.DisableTorchFunction():
-            weight = Weight(module, attribute, is_parameter, twin.requires_grad)
-        self.weights.setdefault(twin._index, []).append(weight)
+        weight = Weight(attribute, twin._index, is_parameter, twin.requires_grad)
+        self.weights_of.setdefault(id(module), []).append(weight)
+        self.weights.add(twin._index)
         if weight.requires_grad:
             self._trained.append(twin)
         if is_parameter:  # a real run would load others over those that it was built with
@@ -120,7 +127,8 @@ class Modules:
             self._tape.secrets.add(twin._memory.owner)
 
 
-_CONTAINERS = (dict, list, set)
+_CONTAINERS: Final = (dict, list, set)
+_STANDARD_ATTRIBUTES: Final = len(Module().__dict__)  # every module has these first
 
 
 def _holds_the_same(container: Any, contents: Any) -> bool:
@@ -133,10 +141,8 @@ def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def _tensors_in(output: Any) -> list[DryTensor]:
+def _indices_in(output: Any, tape: Tape) -> tuple[int, ...]:
     if type(output) is DryTensor:
-        return [output]
-    items = (
-        output.values() if isinstance(output, dict) else output if isinstance(output, tuple | list) else ()
-    )
-    return [tensor for each in items for tensor in _tensors_in(each)]
+        return (output._index,) if output._memory.tape is tape else ()
+    items = output.values() if isinstance(output, dict) else output if isinstance(output, tuple | list) else ()
+    return tuple([index for each in items for index in _indices_in(each, tape)])

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
-from foreshape.analyses.layers import LayerCall
 from foreshape.graph import Call, Graph, Node
 from foreshape.torch.dry.sites import Line
 from foreshape.torch.dry.tape import Site
@@ -43,12 +42,11 @@ class DryNode(Node):
 
 
 class DryGraph(Graph):
-    roles: Mapping[str, str] = {}  # "gradients" or "optimiser state", of the tensors that are either
-    tensors: Mapping[str, Callable[[], Any]] = {}  # loads the real tensor behind a constant, or gives None
-    # Where a model was traced: its inputs by name, in the arguments of a real call; and what it would return,
-    # given its outputs by name.
+    buffers: list[str]  # the initializers that are not parameters
+    frozen: list[str]  # the parameters that need no gradient
+    roles: Mapping[str, str]  # of the tensors that are "gradients" or "optimiser state"
+    tensors: Mapping[str, Callable[[], Any]]  # loads a constant as a real tensor; None if it is not known
+    # Where a model was traced: its inputs by name, in the arguments of a real call; and what it would
+    # return, given its outputs by name.
     feed: Callable[[Sequence[Any], Mapping[str, Any]], dict[str, Any]]
     pack: Callable[[Mapping[str, Any]], Any]
-    layers: Sequence[LayerCall] = ()
-    buffers: Sequence[str] = ()  # the initializers that are not parameters
-    frozen: Sequence[str] = ()  # the parameters that need no gradient

@@ -94,6 +94,25 @@ def _numpy(mode: Functions, x: DryTensor, *, force: bool = False) -> Any:
     return numpy.asarray(_read(mode, x, _Tensor.numpy))
 
 
+def _upsampling(name: str) -> None:
+    """The overload that takes scales works out its sizes from plain numbers; the one that it calls need not."""
+    overload = getattr(torch.ops.aten, name).default
+
+    @_overrides(getattr(torch._C._nn, name))
+    def override(_: Functions, x: DryTensor, size: Any, *rest: Any) -> Any:
+        is_vector = len(rest) == len(overload._schema.arguments) - x.ndim + 1
+        if not is_vector or (size is None) == (rest[-1] is None) or isinstance(rest[-1], float):
+            return NotImplemented
+        *flags, scales = rest
+        size = size or [torch.sym_int(each * scale) for each, scale in zip(x.shape[2:], scales)]
+        return overload(x, size, *flags, *scales or ())
+
+
+for _name in dir(torch._C._nn):
+    if _name.lstrip("_").startswith("upsample_"):
+        _upsampling(_name)
+
+
 def _from_data(function: Callable[..., torch.Tensor]) -> None:
     """C++ moves such a tensor to its device unseen, so it is made on the CPU and moved here."""
 

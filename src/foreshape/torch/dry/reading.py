@@ -27,7 +27,7 @@ class Reader:
         self._measured: dict[Atom, int] = {}
         self._flags = 0
         self.input_names: dict[int, str] = {}
-        self.guards = Guards(recorder.run, recorder.here, self._number_of, self.supplied)
+        self.guards = Guards(recorder, self._number_of, self.supplied)
 
     def data_of(self, index: int) -> Data | None:
         return evaluate(self._tape, index, self._number_of)

@@ -5,8 +5,9 @@ Only where gradients are off: a replay tells autograd nothing.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any, Final, NamedTuple
 
 from foreshape.torch.calls import AtenCall
 from foreshape.torch.dry.tape import Site, Storage, Tape
@@ -14,43 +15,54 @@ from foreshape.torch.dry.tensors import DryTensor, Form, dry_tensor
 from foreshape.types import Tensor
 
 # Within a recipe a tensor is a slot: the arguments come first, then all that the steps make.
+_Pick = Callable[[Sequence[int]], Sequence[int]]  # takes some of the slots
+
+_INDEX: Final = attrgetter("_index")
+_OWNER: Final = attrgetter("_memory.owner")
 
 
 class _Result(NamedTuple):
     slot: int
     form: Form | None  # None for an argument that is returned as it is
-    owner: int  # the slot of the first holder of its storage, or of an argument that shares it
+    holder: int | None  # among the arguments and then the results, an earlier one that shares its storage
 
 
 class Recipe(NamedTuple):
-    steps: Sequence[tuple[AtenCall, Sequence[int], int]]  # a call, its inputs and its first output
-    made: Sequence[tuple[Tensor, int]]  # the type of each, and its owner
+    steps: Sequence[tuple[AtenCall, _Pick, int]]  # a call, what picks its inputs, and its first output
+    made: Sequence[Tensor]
+    owners: _Pick  # of all that is made
+    valued: Sequence[int]  # the positions in `made` of those with known elements
     releases: Sequence[tuple[int, int]]  # an owner, and how many of the steps have run by then
     results: Sequence[_Result]
     container: Any  # the type of what holds the results; None for a lone tensor
 
     def replay(self, tape: Tape, tensors: Sequence[DryTensor], site: Site) -> Any:
-        count, first, done = len(tensors), len(tape.types), len(tape.steps)
-        slots = [each._index for each in tensors]
-        slots += range(first, first + len(self.made))
-        for call, inputs, output in self.steps:
-            tape.steps.append((call, [slots[i] for i in inputs], first + output, site))
-        for held, owner in self.made:
-            tape.add(held, tensors[owner]._memory.owner if owner < count else slots[owner])
-        for owner, after in self.releases:
+        steps, made, pick_owners, valued, releases, results, container = self
+        first, done = len(tape.types), len(tape.steps)
+        new = range(first, first + len(made))
+        slots = (*map(_INDEX, tensors), *new)
+        for call, pick, output in steps:
+            tape.steps.append((call, pick(slots), first + output, site))
+        tape.types += made
+        tape.owners += pick_owners((*map(_OWNER, tensors), *new))
+        for position in valued:
+            tape.note_valued(first + position)
+        for owner, after in releases:
             tape.releases[slots[owner]] = done + after
-        storages: dict[int, Storage] = {}
-        results = []
-        for slot, form, owner in self.results:
+        holders: list[Any] = [*tensors]
+        for slot, form, holder in results:
             if form is None:
-                results.append(tensors[slot])
-                continue
-            if owner < count:
-                memory = tensors[owner]._memory
-            elif (memory := storages.get(owner)) is None:  # type: ignore[assignment]
-                memory = storages[owner] = Storage(tape, slots[owner])
-            results.append(dry_tensor(form, slots[slot], memory))
-        return results[0] if self.container is None else self.container(results)
+                holders.append(tensors[slot])
+            else:
+                memory = Storage(tape, tape.owners[slots[slot]]) if holder is None else holders[holder]._memory
+                holders.append(dry_tensor(form, slots[slot], memory))
+        return holders[-1] if container is None else container(holders[len(tensors) :])
+
+
+def _picker(positions: Sequence[int]) -> _Pick:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def recipe_of(tape: Tape, tensors: Sequence[DryTensor], first: int, done: int, result: Any) -> Recipe | None:
@@ -78,15 +90,19 @@ def recipe_of(tape: Tape, tensors: Sequence[DryTensor], first: int, done: int, r
     ):
         return None
     same = {id(each): i for i, each in enumerate(tensors)}
+    storages = [each._memory for each in (*tensors, *results)]
+    made = tape.types[first:]
     return Recipe(
-        [(call, [slots[i] for i in inputs], output - first) for call, inputs, output, _ in steps],
-        [(tape.types[index], owners[tape.owners[index]]) for index in new],
+        [(call, _picker([slots[i] for i in inputs]), output - first) for call, inputs, output, _ in steps],
+        made,
+        _picker([owners[tape.owners[index]] for index in new]),
+        [i for i, each in enumerate(made) if each.value is not None or each.span is not None],
         [(slots[index], tape.releases[index] - done) for index in passing],
         [
-            _Result(same[id(each)], None, 0)
+            _Result(same[id(each)], None, None)
             if id(each) in same
-            else _Result(slots[each._index], each._form, owners[each._memory.owner])
-            for each in results
+            else _Result(slots[each._index], each._form, h if (h := storages.index(each._memory)) < i else None)
+            for i, each in enumerate(results, count)
         ],
         None if is_lone else type(result),
     )

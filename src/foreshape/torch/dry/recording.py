@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Final
 
 import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.nn import Parameter
 
 from foreshape.dims import Run
 from foreshape.errors import UsageError
@@ -24,6 +25,7 @@ from foreshape.types.tensor import is_ordinary
 
 _graph_task: Final = torch._C._current_graph_task_id
 _next_autograd_node: Final = torch._C._autograd._get_sequence_nr
+_SECRET: Final = Source(None)
 _DISPATCH_DISABLED: Final = torch._C._disabled_torch_dispatch_impl
 
 
@@ -61,7 +63,7 @@ class Recorder:
         if found := self._twins.get(id(tensor)):
             return found[1]
         with torch._C.DisableTorchFunction():
-            if is_functorch_wrapped_tensor(tensor) or wraps_others(type(tensor)):
+            if type(tensor) is not Parameter and (is_functorch_wrapped_tensor(tensor) or wraps_others(type(tensor))):
                 return tensor
             key = tensor._memory if type(tensor) is DryTensor else tensor.untyped_storage()._cdata
             twin = self.constant(tensor, self._storages.get(key))
@@ -75,8 +77,8 @@ class Recorder:
 
     def constant(self, tensor: torch.Tensor, memory: Storage | None = None) -> DryTensor:
         held = type_of(tensor)
-        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) or tensor.is_meta:
-            return self.source(without_elements(held), Source(None), memory)
+        if tensor.requires_grad or isinstance(tensor, Parameter) or tensor.is_meta:
+            return self.source(without_elements(held), _SECRET, memory)
         if type(tensor) is DryTensor:
             return self.source(held, Source(partial(tensor._memory.tape.data_of, tensor._index)), memory)
         return self.source(_with_few_elements(held, tensor), Source(lambda: tensor), memory)
@@ -126,9 +128,12 @@ def type_of(tensor: torch.Tensor) -> Tensor:
         return held
     if tensor.layout != torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_OF:
         raise UsageError(f"a dry run takes dense tensors only, and this is {tensor.layout}, {tensor.dtype}")
-    device = None if tensor.is_cpu or tensor.is_meta else device_name(tensor.device)
-    held = Tensor(DTYPE_OF[tensor.dtype], tensor.shape, device=device)
-    return held if tensor.is_contiguous() else laid(held, tensor.stride())
+    return _type(tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
+
+
+@lru_cache(4096)
+def _type(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: torch.device) -> Tensor:
+    return laid(Tensor(DTYPE_OF[dtype], shape, device=None if device.type == "meta" else device_name(device)), strides)
 
 
 def _with_few_elements(held: Tensor, tensor: torch.Tensor) -> Tensor:
@@ -136,7 +141,7 @@ def _with_few_elements(held: Tensor, tensor: torch.Tensor) -> Tensor:
     if tensor.numel() > (MAX_CARRIED if is_whole else 1) or tensor.is_complex():
         return held
     with torch._C._DisableTorchDispatch():
-        elements: list[Any] = [each + 0 for each in tensor.reshape(-1).tolist()]
+        elements: list[Any] = [each + 0 for each in (tensor.reshape(-1).tolist() if tensor.ndim else [tensor.item()])]
     if not all(map(is_ordinary, elements)):
         return held
     return Tensor(held.dtype, held.shape, elements, strides=held.strides, device=held.device)

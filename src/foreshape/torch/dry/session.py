@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
+from foreshape.analyses.requirements import reduce_requirements
 from foreshape.dims import Run
 from foreshape.engine.faults import Fault
 from foreshape.engine.inference import Inference
@@ -21,7 +22,7 @@ from foreshape.torch.dry.errors import DryRunError
 from foreshape.torch.dry.functions import Functions
 from foreshape.torch.dry.guards import GUARDS
 from foreshape.torch.dry.modules import Modules
-from foreshape.torch.dry.naming import Naming
+from foreshape.torch.dry.graphs import TapeGraph
 from foreshape.torch.dry.nodes import DryNode
 from foreshape.torch.dry.patches import Active, patched
 from foreshape.torch.dry.reading import Reader
@@ -91,19 +92,19 @@ class DryRun:
 
     def inference(self, outputs: Sequence[tuple[str, int]] = ()) -> Inference:
         run = self.recorder.run
-        naming = Naming(self.recorder.tape, self.modules, self.reader.input_names, outputs)
+        graph = TapeGraph(self.recorder.tape, self.modules, self.reader.input_names, outputs)
         with run:
             run.node = None
-            types = Settler(run).settle_all(naming.types()) | naming.graph.inputs
-        return Inference(naming.graph, types, run, guards=self.reader.guards.found)
+            types = Settler(run).settle_all(graph.types()) | graph.inputs
+        return Inference(graph, types, run, guards=reduce_requirements(self.reader.guards.found))
 
     def _refuse(self, node: DryNode, tensors: Sequence[DryTensor], reason: Exception) -> Exception:
         tape = self.recorder.tape
-        naming = Naming(tape, self.modules, self.reader.input_names)
-        node.inputs = [naming.name(each._index) for each in tensors]
+        graph = TapeGraph(tape, self.modules, self.reader.input_names)
+        node.inputs = [graph.name_of(each._index) for each in tensors]
         error = reason if isinstance(reason, ShapeError) else ShapeError(str(reason))
         fault = Fault(
-            node, error.with_traceback(None), naming.graph, [tape.types[each._index] for each in tensors]
+            node, error.with_traceback(None), graph, [tape.types[each._index] for each in tensors]
         )
         refusal = DryRunError(str(fault))
         refusal.fault = fault if isinstance(reason, ShapeError) else None

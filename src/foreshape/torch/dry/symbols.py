@@ -106,7 +106,15 @@ def _on_numbers(compute: Callable[[int, int], int]) -> Callable[[IntNode, IntNod
 
 
 def _comparing(test: Callable[[Dim, Dim], Any]) -> Callable[[IntNode, IntNode], BoolNode]:
-    return lambda left, right: BoolNode(test(left.value, right.value))
+    def compare(left: IntNode, right: IntNode) -> BoolNode:
+        node = BoolNode(test(left.value, right.value))
+        if type(left.value) is Expr and right.value in (0, 1):
+            node.if_several = left.value, test(2, right.value)
+        elif type(right.value) is Expr and left.value in (0, 1):
+            node.if_several = right.value, test(left.value, 2)
+        return node
+
+    return compare
 
 
 def _of_layout(test: Callable[[Any, Any], bool]) -> Callable[..., BoolNode]:
@@ -276,7 +284,7 @@ class _Both(NamedTuple):
 
 
 class BoolNode(_Node):
-    __slots__ = ()
+    if_several: tuple[Expr, bool] | None = None  # a size, and the answer wherever that is more than 1
 
     def sym_and(self, other: BoolNode) -> BoolNode:
         if self.value is True or other.value is False:
@@ -320,7 +328,12 @@ class BoolNode(_Node):
         return self._answer(lambda condition: current_guards().branch(condition))
 
     def guard_bool(self, file: Any, _: int) -> bool:
-        return self._answer(lambda condition: current_guards().branch(condition, file))
+        """Only C++ gives a file."""
+        if file and self.if_several and decide(self.value) is None:
+            size, answer = self.if_several
+            if current_guards().is_several(size):
+                return answer
+        return self.bool_()
 
     guard_size_oblivious = guard_bool
 

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 class Layer:
     """One call of a module."""
 
-    __slots__ = ("module", "outputs", "parent", "path")
+    __slots__ = ("module", "outputs", "parent", "path", "prefix")
 
     def __init__(self, module: torch.nn.Module, parent: Layer | None) -> None:
         self.module, self.parent = module, parent
         self.outputs: Sequence[int] = ()
-        self.path = ""  # set with the names
+        self.path = self.prefix = ""  # set with the names
 
 
 class Site(NamedTuple):
@@ -62,10 +62,13 @@ class Tape:
         self._valued: dict[int, list[int]] = {}  # by owner: the tensors of which some elements are known
 
     def add(self, held: Tensor, owner: int) -> None:
-        if held.value is not None or held.span is not None:
-            self._valued.setdefault(owner, []).append(len(self.types))
         self.types.append(held)
         self.owners.append(owner)
+        if held.value is not None or held.span is not None:
+            self.note_valued(len(self.types) - 1)
+
+    def note_valued(self, index: int) -> None:
+        self._valued.setdefault(self.owners[index], []).append(index)
 
     def forget(self, owner: int) -> None:
         """Drop what is known of the elements in a storage, through every view of it."""
@@ -74,6 +77,8 @@ class Tape:
 
 
 def without_elements(held: Tensor) -> Tensor:
+    if held.value is None and held.span is None:
+        return held
     return Tensor(held.dtype, held.shape, strides=held.strides, device=held.device)
 
 

@@ -123,6 +123,7 @@ def dry_tensor(form: Form, index: int, memory: Storage) -> DryTensor:
     return new
 
 
+@lru_cache(4096)
 def form_of(held: Tensor) -> Form:
     return _form(held.dtype, held.dims, strides_of(held), held.device)
 

@@ -26,8 +26,10 @@ from foreshape.torch.dry.training import Training
 from foreshape.torch.dtypes import TORCH_DTYPE_OF
 from foreshape.types import FLOATS, Tensor
 
+MAX_TRIES: Final = 8
+
 _LEADING_HINTS: Final = (2, 3, 5, 7, 11, 13)  # for a size that is first among its input's axes
-_HINT_STEP: Final = 32  # the others are 64, 96, 128..., which strided layers divide
+_HINT_STEP: Final = 64  # the others are 128, 192, 256..., which strided layers divide
 
 
 @dataclass
@@ -87,7 +89,18 @@ class Tracer:
 
     def infer(self, dims: Mapping[str, int | str]) -> Inference:
         """Run the code at these sizes. A fault ends the run, and is kept."""
-        dry = DryRun(self.values)
+        doomed: set[object] = set()
+        while True:
+            dry = DryRun(self.values)
+            dry.reader.guards.doomed = doomed
+            inference = self._try(dry, dims)
+            guess, when = dry.reader.guards.last_guess or (None, -1)
+            is_refused = inference.faults and inference.faults[0].node.call is PYTHON
+            if not is_refused or when < len(dry.recorder.tape.steps) or len(doomed) == MAX_TRIES:
+                return inference
+            doomed = {*doomed, guess}  # as with `if h != 224: raise`, which is a requirement and no guard
+
+    def _try(self, dry: DryRun, dims: Mapping[str, int | str]) -> Inference:
         outputs: list[tuple[str, int]] = []
         faults, result = [], None
         with dry:
