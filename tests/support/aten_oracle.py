@@ -1,7 +1,12 @@
-"""Hold ATen rules against PyTorch's kernels: record real calls, and infer each again from types alone."""
+"""Hold ATen rules against PyTorch's kernels: record real calls, and infer each again from types alone.
 
+For all of op_db, run `python tests/support/aten_oracle.py`.
+"""
+
+import logging
 import random
 import re
+import sys
 import warnings
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
@@ -112,7 +117,7 @@ class Recorder(TorchDispatchMode):
 
 
 def observe(function):
-    """The calls that it makes: as kernels see them, and under inference mode, which leaves composites whole."""
+    """The calls that it makes: as kernels see them, and in inference mode, which leaves composites whole."""
     with Recorder() as recorder, warnings.catch_warnings(action="ignore"):
         for mode in (nullcontext, torch.inference_mode):
             with mode(), suppress(Exception):
@@ -147,7 +152,7 @@ def observe_sample(info, sample, *, variants=True):
 
 
 def observe_op_db(share=1.0, samples=None, seed=0):
-    """Calls made by a share of op_db's operators in each dtype, valid and not, with at most so many samples."""
+    """Calls made by a share of op_db's operators in each dtype, valid and not, from so many samples each."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     chance = random.Random(seed)
@@ -197,7 +202,7 @@ def _with_spans(x):
 
 
 def _symbolic(arguments, sizes, shared):
-    """Symbols for the sizes of gapless tensors: one for each distinct size if `shared`, else for each axis."""
+    """Symbols for the sizes of gapless tensors: one for each distinct size if `shared`, else each axis."""
 
     def name(size):
         label = f"n{size}" if shared else f"s{len(sizes)}"
@@ -289,3 +294,23 @@ def disagreements(call):
             if not (is_empty and re.search(r"int\d|bool|have rank", each[1]) and each[0] == "refused")
         ]
     return faults
+
+
+def faults_in(calls):
+    return [f"{call}: {kind}, {text}" for call in calls for kind, text in disagreements(call)]
+
+
+def main():
+    logging.disable()  # FakeTensorMode logs each call that it refuses
+    calls = list({str(call): call for call in observe_op_db() if has_rule(call.overload)}.values())
+    faults, invalid = faults_in(calls), sum(isinstance(call.result, Exception) for call in calls)
+    overloads = len({call.overload for call in calls})
+    print(*faults, sep="\n")
+    print(
+        f"{len(calls):,} distinct calls of {overloads} overloads, {invalid:,} invalid: {len(faults)} faults"
+    )
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -62,7 +62,7 @@ class _Archive:
             position for position, spec in enumerate(signature["output_specs"]) if "user_output" in spec
         ]
         guards = list(map(text, saved.get("guards_code", ())))
-        program = Program(steps, [], outputs, {}, {}, {}, _ranges(saved["range_constraints"]), guards)
+        program = Program(steps, [], outputs, {}, set(), {}, {}, _ranges(saved["range_constraints"]), guards)
         weights, constants, holders = self._payloads("weights"), self._payloads("constants"), dict[str, str]()
         for step, spec in zip(
             steps[: len(saved["graph_module"]["graph"]["inputs"])], signature["input_specs"], strict=True
@@ -70,7 +70,9 @@ class _Archive:
             ((kind, held),) = spec.items()
             if kind in ("parameter", "buffer"):
                 name = program.weights[step.name] = text(held[f"{kind}_name"])
-                place = name in weights and repr((weights[name]["path_name"], weights[name]["tensor_meta"]))
+                if kind == "buffer":
+                    program.buffers.add(step.name)
+                place = self._place(weights.get(name))
                 if place and (first := holders.setdefault(place, step.name)) != step.name:
                     program.ties[step.name] = first
             elif kind == "tensor_constant" and held["tensor_constant_name"] in constants:
@@ -92,6 +94,11 @@ class _Archive:
         """Where each weight or constant is stored."""
         name = f"data/{kind}/{self._model}_{kind}_config.json"
         return json.loads(self._read(name, MAX_JSON_BYTES))["config"] if name in self._members else {}
+
+    def _place(self, payload: Any) -> str | None:
+        """Equal for tied weights. Those that were never real share one empty file, and are not tied by it."""
+        member = payload and self._members.get(f"data/weights/{payload['path_name']}")
+        return repr((member.filename, payload["tensor_meta"])) if member and member.file_size else None
 
     def _constant(self, payload: Any) -> torch.Tensor | None:
         """From raw bytes. One that is pickled, or was never real, has no known value."""

@@ -17,12 +17,14 @@ def read_exported(exported: torch.export.ExportedProgram) -> Graph:
     signature, steps = exported.graph_signature, list(exported.graph.nodes)
     outputs = [i for i, each in enumerate(signature.output_specs) if each.kind is OutputKind.USER_OUTPUT]
     ranges = {read_sympy(size): _ends(each) for size, each in exported.range_constraints.items()}
-    program = Program(steps, [], outputs, {}, {}, {}, ranges, exported._guards_code)
+    program = Program(steps, [], outputs, {}, set(), {}, {}, ranges, exported._guards_code)
     state, holders = exported.state_dict, {}  # type: ignore[var-annotated]
     for spec in signature.input_specs:
         name, kind, target = spec.arg.name, spec.kind, spec.target or ""
         if kind is InputKind.PARAMETER or kind is InputKind.BUFFER:
             program.weights[name] = target
+            if kind is InputKind.BUFFER:
+                program.buffers.add(name)
             if target in state and (first := holders.setdefault(id(state[target]), name)) != name:
                 program.ties[name] = first
         elif kind is InputKind.CONSTANT_TENSOR:

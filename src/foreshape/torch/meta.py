@@ -48,8 +48,11 @@ class _KernelGuards:
     def __init__(self, outer: Any) -> None:
         self._outer = outer
 
-    def branch(self, condition: Condition, file: str = "") -> bool:
-        return bool(condition if self._outer is None else self._outer.branch(condition, file))
+    def branch(self, condition: Condition) -> bool:
+        return bool(condition if self._outer is None else self._outer.branch(condition))
+
+    def is_several(self, size: Dim) -> bool:
+        return self._outer is not None and bool(self._outer.is_several(size))
 
     def expect(self, condition: Condition, file: str) -> bool:
         if self._outer is not None:

@@ -211,7 +211,6 @@ aten("sym_size.int size.int")(lambda x, dim: x.dims[normalize_axis(dim, x.rank)]
 aten("sym_stride.int stride.int")(lambda x, dim: strides_of(x)[normalize_axis(dim, x.rank)])
 aten("sym_numel numel")(lambda x: x.count)
 aten("is_same_size")(lambda x, other: x.rank == other.rank and all(map(equal, x.dims, other.dims)))
-aten("resize_as_")(lambda x, model, *, memory_format: resize_(x, model.dims, memory_format=memory_format))
 
 
 @aten("sym_is_contiguous is_contiguous is_contiguous.memory_format")

@@ -23,6 +23,7 @@ from foreshape.torch.ops.arguments import (
     size_along,
 )
 from foreshape.torch.ops.elementwise import numeric, real
+from foreshape.torch.ops.views import view
 from foreshape.types import Tensor
 
 INDEX_DTYPES: Final = ("int64", "int32")
@@ -61,7 +62,7 @@ def gather(x: Tensor, dim: int, indices: Tensor) -> Tensor:
 def take_along(x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
     require_dtype(indices, ("int64",), "the indices")
     if dim is None:
-        return picked(x, (indices.count,), None)
+        return picked(view(x, (x.count,)), view(indices, (indices.count,)).dims, None)
     axis = normalize_axis(dim, x.rank)
     return picked(
         x, broadcast_shapes(with_size(x.dims, axis, 1), indices.of_rank(x.rank, "the indices")), None

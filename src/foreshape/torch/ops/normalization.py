@@ -7,6 +7,7 @@ from foreshape.dims import Dim
 from foreshape.errors import ShapeError
 from foreshape.rules.elementwise import broadcast_shapes
 from foreshape.rules.matching import matched, quotient
+from foreshape.rules.values import normalize_axis, with_size
 from foreshape.torch.ops.arguments import (
     Sizes,
     aten,
@@ -153,3 +154,11 @@ def _with_reserve(training: bool) -> Callable[..., tuple[Tensor, ...]]:
 
 aten("_batch_norm_with_update")(_with_reserve(True))
 aten("_batch_norm_no_update")(_with_reserve(False))
+
+
+@aten("norm_except_dim")
+def norm_except(x: Tensor, _: int, dim: int) -> Tensor:
+    if dim == -1:
+        return Tensor(require_float(x.dtype), ())
+    axis = normalize_axis(dim, x.rank)
+    return Tensor(require_float(x.dtype), with_size((1,) * x.rank, axis, x.dims[axis]))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from foreshape.dims import Dim, choose, equal, product
+from foreshape.dims import Dim, choose, equal, product, require
 from foreshape.errors import ShapeError
 from foreshape.rules import elements
 from foreshape.rules.elements import Compute

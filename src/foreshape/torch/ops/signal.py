@@ -7,7 +7,6 @@ from foreshape.errors import ShapeError
 from foreshape.rules.matching import matched
 from foreshape.rules.strides import laid, laid_like, magnitude, packed, strides_of
 from foreshape.rules.values import with_size
-from foreshape.rules.window import Window
 from foreshape.torch.dtypes import REAL_PART
 from foreshape.torch.ops.arguments import (
     Ints,
@@ -18,6 +17,7 @@ from foreshape.torch.ops.arguments import (
     require_positive,
     require_rank,
 )
+from foreshape.torch.ops.slicing import unfold
 from foreshape.torch.ops.views import transpose, view_as_real
 from foreshape.torch.promotion import complex_of, promote
 from foreshape.types import Tensor
@@ -70,7 +70,9 @@ def short_time(
     is_real = dtype not in REAL_PART
     require(not is_real or as_complex is not None, "a real input needs return_complex")
     require(is_real or not one_sided, "a complex input has no one-sided transform")
-    frames = Window(size, size // 4 if hop is None else hop).count(x.dims[-1])
-    shape = (*x.dims[:-1], frames, size // 2 + 1 if is_real and one_sided is not False else size)
-    result = transpose(Tensor(complex_of(dtype) if is_real else dtype, shape), -1, -2)
+    cut = unfold(Tensor(dtype, x.shape, strides=x.strides), -1, size, size // 4 if hop is None else hop)
+    whole = (
+        real_to_complex(cut, [-1], 0, one_sided is not False) if is_real else complex_to_complex(cut, [-1])
+    )
+    result = transpose(whole, -1, -2)
     return view_as_real(result) if as_complex is False else result

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from foreshape.graph import Graph
 from foreshape.torch.program.inputs import input_check, renamed
 from foreshape.torch.program.reading import Reader
@@ -16,6 +18,7 @@ class ProgramGraph(Graph):
     def __init__(self) -> None:
         super().__init__({}, {}, [], [])
         self.program: Any = None  # the ExportedProgram, if it was read from memory
+        self.buffers: list[str] = []  # the initializers that are not parameters
         self.synonyms: dict[str, str] = {}  # the placeholder of each weight, and other names of a tied one
 
 
@@ -59,6 +62,8 @@ def _add_weight(graph: ProgramGraph, program: Program, placeholder: str, held: T
         name = own
         graph.constants[name] = held
         graph.initializers.append(name)
+        if placeholder in program.buffers:
+            graph.buffers.append(name)
     else:
         name = graph.synonyms[own] = graph.synonyms[first]
     graph.synonyms[placeholder] = name
@@ -71,7 +76,9 @@ def _with_value(constant: Tensor, load: Any) -> Tensor:
     count = constant.count if constant.shape is not None else None
     if load is None or not is_plain or not isinstance(count, int) or count > MAX_CARRIED:
         return constant
-    if (tensor := load()) is None or tuple(tensor.shape) != constant.shape:
+    if (tensor := load() if count else torch.empty(constant.shape)) is None or tuple(
+        tensor.shape
+    ) != constant.shape:
         return constant
     value = list(map(float if constant.dtype in FLOATS else int, tensor.flatten().tolist()))
     if not all(map(is_ordinary, value)):

@@ -22,7 +22,7 @@ def recorded_tensor(dtype: str, shape: Shape, steps: tuple[int | None, ...], dev
         return plain
     if not plain.is_symbolic:
         return laid(plain, known)
-    return laid(plain, packed(shape, sorted(range(len(shape))[::-1], key=known.__getitem__)))
+    return laid(plain, packed(shape, sorted(range(len(shape)), key=lambda axis: (known[axis], -axis))))
 
 
 def numbers_in(x: Tensor) -> Sequence[Dim]:

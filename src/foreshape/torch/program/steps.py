@@ -46,6 +46,7 @@ class Program:
     inputs: list[str]  # the placeholders that the caller fills
     outputs: list[int]  # the positions of the outputs that the caller gets
     weights: dict[str, str]  # placeholder -> its name in the state dict
+    buffers: set[str]  # the placeholders of the weights that are not parameters
     ties: dict[str, str]  # placeholder -> an earlier one that is the same weight
     loaders: dict[str, Callable[[], Any]]  # placeholder -> how to get a small constant as a torch.Tensor
     ranges: Mapping[Dim, tuple[int | None, int | None]]

@@ -1,0 +1,123 @@
+"""ATen's rules against PyTorch's kernels."""
+
+import pytest
+import torch
+from support.aten_oracle import faults_in, observe, observe_op_db
+from torch import nn
+from torch.nn import functional
+
+from foreshape import parse_type
+from foreshape.dims import Run
+from foreshape.errors import ShapeError, UsageError
+from foreshape.registry import operators
+from foreshape.torch.calls import has_rule, infer_aten
+
+aten = torch.ops.aten
+
+
+def overload_named(name):
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+def test_a_seeded_share_of_op_db():
+    calls = [call for call in observe_op_db(share=0.12, samples=2, seed=1) if has_rule(call.overload)]
+    assert len(calls) > 500
+    assert faults_in(calls) == []
+
+
+def test_every_core_overload_has_a_rule():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    core = [each for each in map(overload_named, names) if torch.Tag.core in each.tags]
+    assert [each for each in core if not has_rule(each)] == [aten.sym_storage_offset.default]
+
+
+def test_every_rule_is_for_an_overload_that_exists():
+    for name in [each.name for each in operators() if each.name.startswith("aten::")]:
+        assert str(overload_named(name)) == name.replace("::", ".")
+
+
+def train(module, x, optimiser=torch.optim.SGD, **settings):
+    result = module(x)
+    (result[0] if isinstance(result, tuple) else result).float().sum().backward()
+    nn.utils.clip_grad_norm_(module.parameters(), 1.0, foreach=True)
+    optimiser(module.parameters(), lr=0.1, **settings).step()
+
+
+def autocast(function):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        function()
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.GroupNorm(2, 4),
+        nn.Upsample(scale_factor=2), nn.ConvTranspose2d(4, 2, 2, 2), nn.AdaptiveAvgPool2d(2), nn.Flatten(),
+    )  # fmt: skip
+
+
+def attending():
+    return nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1, batch_first=True)
+
+
+def pixels(*shape):
+    """An image as a file holds it, with its channels last."""
+    return torch.randn(shape).movedim(-1, -3)
+
+
+def sample(*shape):
+    return torch.randn(shape)
+
+
+def whole(*shape):
+    return torch.randint(1, 9, shape)
+
+
+PROGRAMS = {
+    "convolutions": lambda: train(convolutional(), sample(2, 3, 9, 8), momentum=0.9, foreach=True),
+    "channels last": lambda: train(convolutional(), pixels(2, 9, 8, 3), torch.optim.RMSprop, foreach=True),
+    "one image": lambda: [convolutional()(each) for each in (pixels(9, 8, 3)[None], pixels(1, 9, 8, 3) / 2)],
+    "attention": lambda: train(attending(), sample(2, 5, 8), torch.optim.AdamW, foreach=True, amsgrad=True),
+    "fused": lambda: train(nn.RMSNorm(8), sample(2, 8), torch.optim.Adam, fused=True),
+    "autocast": lambda: autocast(
+        lambda: train(attending(), sample(2, 5, 8), torch.optim.NAdam, foreach=True)
+    ),
+    "weight norm": lambda: train(nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 4, 3)), sample(2, 2, 6)),
+    "lstm": lambda: nn.LSTM(3, 5, 2, batch_first=True, bidirectional=True, proj_size=2)(sample(4, 6, 3)),
+    "gru and rnn": lambda: [kind(3, 5, 2)(sample(6, 4, 3)) for kind in (nn.GRU, nn.RNN)],
+    "einsum": lambda: [
+        torch.einsum(equation, sample(2, 3, 4, 5), sample(2, 3, 5, 6))
+        for equation in ("bhqk,bhkd->bqhd", "bhqk,bhkd->bhdq", "bhqk,bhkd->qd", "bhqk,bhkd->dhq")
+    ],
+    "numbers": lambda: [
+        (whole(3) & 1, 1 | whole(3), whole(3) ^ whole(2, 1), whole(3) << 2, 7 % whole(3), whole(3) // 2),
+        torch.where(whole(3) > 4, 1.0, 0),
+        whole(3).div(2, rounding_mode="floor").type_as(sample(1)),
+    ],
+    "dtype views": lambda: [sample(2, 4).view(dtype) for dtype in (torch.int32, torch.uint8, torch.float64)],
+    "dropout": lambda: (aten.native_dropout(sample(2, 3), 0.5, True), functional.dropout(sample(2, 3).T)),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_what_real_code_dispatches(name):
+    torch.manual_seed(0)
+    PROGRAMS[name]()  # observing it would hide an error
+    calls = [call for call in observe(PROGRAMS[name]) if not isinstance(call.result, Exception)]
+    calls = [call for call in calls if call.overload.namespace == "aten"]
+    assert [call.overload for call in calls if not has_rule(call.overload)] == []
+    assert faults_in(calls) == []
+
+
+def test_inputs_must_share_a_device():
+    host = parse_type("float32[3]")
+    with Run():
+        remote = infer_aten(aten._to_copy.default, [host], {"device": torch.device("cuda")})
+        assert infer_aten(aten.mul.Tensor, [remote, parse_type("float32[]")], {}).device == "cuda:0"
+        with pytest.raises(ShapeError, match="cuda:0 and cpu"):
+            infer_aten(aten.mul.Tensor, [remote, host], {})
+
+
+def test_a_split_past_the_limit_is_refused_at_once():
+    with pytest.raises(UsageError, match="past the limit"):
+        infer_aten(aten.unbind.int, [parse_type("float32[1000000000]")], {})

@@ -1,0 +1,175 @@
+"""Exported programs, in memory and as .pt2 files, against real runs of their graphs."""
+
+from functools import cache
+
+import pytest
+import torch
+from support.programs import departures, real_values
+from torch import nn
+from torch._higher_order_ops.map import map as map_rows
+from torch._higher_order_ops.scan import scan
+from torch.export import Dim, export
+
+import foreshape as fs
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@torch.library.custom_op("exported_tests::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x[: x.shape[0] // 2].clone()
+
+
+halve.register_fake(lambda x: x.new_empty(x.shape[0] // 2, *x.shape[1:]))
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(10, 8), nn.Linear(8, 10, bias=False)
+        self.block = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True))
+        self.head.weight = self.embed.weight
+        self.register_buffer("mean", torch.zeros(8))
+
+    def forward(self, x, extra):
+        with torch.no_grad():
+            x = self.embed(x) - self.mean
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            y = self.block(x) + x
+        first, _ = y.chunk(2, -1)
+        return self.head(y), halve(first.flatten(0, 1)), y.mean(), None, x.shape[1] + extra.shape[0]
+
+
+class Data(nn.Module):
+    def forward(self, x, extra):
+        rows = (x[:, 0] > 4).nonzero()
+        longest = x.max().item()
+        torch._check(longest >= 0)
+        torch._check(longest <= 9)
+        flags = torch.zeros(4, dtype=torch.int64)
+        flags[1:3] += 1  # through a view
+        sizes = torch.tensor([2, 3])
+        scaled = torch.ones(int(x.shape[1] * 1.5), torch.sym_max(x.shape[0], 4))
+        return x[rows[:, 0]], torch.zeros(longest, 2), flags.nonzero(), torch.ones(sizes.sum().item()), scaled
+
+
+class Control(nn.Module):
+    def forward(self, x, extra):
+        by_size = torch.cond(x.shape[0] > 3, lambda a: a.repeat(1, 2), lambda a: a + 1, (x,))
+        by_data = torch.cond(x.sum() > 40, lambda a: a + 1, lambda a: a * 2, (x,))
+        turns, _ = torch.while_loop(lambda i, a: i < 3, lambda i, a: (i + 1, a * 2), (torch.tensor(0), x))
+        total, products = scan(lambda c, row: (c + row, c * row), x[0].clone(), x)
+        return by_size, by_data, turns, total, products, map_rows(lambda row: row.sum(), x)
+
+
+def given(batch, seq):
+    return torch.randint(10, (batch, seq)), torch.zeros(2 * batch + 1)
+
+
+@cache
+def program(kind):
+    batch = Dim("batch", max=64)
+    return export(kind(), given(5, 7), dynamic_shapes=({0: batch, 1: Dim.DYNAMIC}, {0: 2 * batch + 1}))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @cache
+    def path(kind):
+        file = tmp_path_factory.mktemp("programs") / "model.pt2"
+        torch.export.save(program(kind), file)
+        return file
+
+    return path
+
+
+@pytest.mark.parametrize("kind", [Layers, Data, Control])
+@pytest.mark.parametrize(("batch", "seq"), [(2, 3), (6, 4)])
+def test_every_node_matches_a_real_run(kind, batch, seq, saved):
+    torch.manual_seed(batch)
+    values = real_values(program(kind), given(batch, seq))
+    for result, name in ((fs.infer(program(kind)), "batch"), (fs.infer(saved(kind)), "x_0")):
+        assert [*departures(result, values)] == []
+        assert [*departures(result.bind({name: batch, "x_1": seq}), values)] == []
+
+
+def test_a_decomposed_program_matches_too():
+    decomposed = program(Layers).run_decompositions()
+    assert [*departures(fs.infer(decomposed), real_values(decomposed, given(3, 4)))] == []
+
+
+def test_sizes_have_the_users_names_or_those_of_input_and_axis(saved):
+    assert str(fs.infer(program(Layers)).inputs) == "{'x': int64[batch, x_1], 'extra': float32[2*batch + 1]}"
+    assert str(fs.infer(saved(Layers)).inputs) == "{'x': int64[x_0, x_1], 'extra': float32[2*x_0 + 1]}"
+
+
+def test_outputs_are_the_users_own_and_a_number_is_a_value():
+    logits, halved, _, number = fs.infer(program(Layers)).outputs
+    assert (str(logits), str(halved)) == ("float32[batch, x_1, 10]", "float32[batch*x_1 // 2, 4]")
+    assert str(number.value) == "(2*batch + x_1 + 1,)"
+
+
+def test_an_operator_with_no_rule_is_listed_as_an_assumption():
+    (assumption,) = fs.infer(program(Layers)).assumptions
+    assert "exported_tests::halve" in str(assumption)
+
+
+def test_ranges_are_requirements_where_the_program_checks_them():
+    result = fs.infer(program(Layers))
+    assert "batch <= 64" in [str(each.condition) for each in result.requirements]
+    with pytest.raises(fs.ModelError, match="up to 64"):
+        result.bind(batch=65)
+    with pytest.raises(AssertionError, match="<= 64"):
+        program(Layers).module()(*given(65, 3))
+
+
+def test_tied_sizes_stay_tied_when_inputs_are_replaced(saved):
+    result = fs.infer(saved(Layers), inputs={"x": "int64[b, s]", "extra": "float32[n]"})
+    assert str(result.outputs[0]) == "float32[b, s, 10]"
+    assert result.check(b=3, n=8, s=2).faults and not result.check(b=3, n=7, s=2).faults
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_weights_modules_and_lines(is_saved, saved):
+    result = fs.infer(saved(Layers) if is_saved else program(Layers))
+    graph = result.inference.graph
+    assert len(graph.initializers) == 4 and graph.buffers == ["b_mean"]  # a node has the name "mean"
+    assert result["head.weight"] is result["embed.weight"] is result["p_head_weight"]
+    first = next(node for node in graph.nodes if "block.0.weight" in node.inputs)
+    assert first.module == "block.0" and first.location.startswith(f"{__file__}:")
+    assert result[first.outputs[0]].dtype == "bfloat16"
+
+
+def test_data_gives_bounded_unknowns_and_constants_give_numbers(saved):
+    for model in (program(Data), saved(Data)):
+        result = fs.infer(model)
+        rows, table, _, counted, _ = result.outputs
+        assert not rows.is_exact and result.inference.run.facts.bounds(table.shape[0]) == (0, 9)
+        assert counted.shape == (5,)
+
+
+def test_a_branch_on_a_size_gives_a_formula():
+    by_size, by_data, turns, *_ = fs.infer(program(Control)).outputs
+    assert str(by_size) == "int64[batch, 2*x_1 if batch >= 4 else x_1]"
+    assert by_data.is_exact and turns.value == (3,)
+
+
+def test_a_root_size_that_no_input_has_and_an_integer_input(tmp_path):
+    class Pairs(nn.Module):
+        def forward(self, x, count):
+            return x.view(-1, 2).repeat(count, 1)
+
+    pairs = export(Pairs(), (torch.ones(8), 3), dynamic_shapes=({0: 2 * Dim("half")}, Dim.DYNAMIC))
+    torch.export.save(pairs, tmp_path / "pairs.pt2")
+    assert str(fs.infer(pairs).outputs) == "[float32[count*half, 2]]"
+    from_file = fs.infer(tmp_path / "pairs.pt2")
+    assert from_file.bind(x_0=6, count=5).outputs[0].shape == pairs.module()(torch.ones(6), 5).shape
+    assert from_file.check(x_0=7).faults
+
+
+def test_weights_on_the_meta_device_are_not_taken_for_tied(tmp_path):
+    with torch.device("meta"):
+        twins = export(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), (torch.ones(2, 4),))
+    torch.export.save(twins, tmp_path / "twins.pt2")
+    for model in (twins, tmp_path / "twins.pt2"):
+        assert fs.infer(model).inference.graph.initializers == list(twins.state_dict)
