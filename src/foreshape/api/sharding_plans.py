@@ -1,7 +1,7 @@
 """Make a sharding plan with the dialect that read the model, and hand it back to that dialect to run or write."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from foreshape.analyses.sharding.annotations import checked, read_splits
@@ -9,6 +9,7 @@ from foreshape.analyses.sharding.layouts import Layout, Mesh, make_mesh
 from foreshape.analyses.sharding.plans import ShardPlan
 from foreshape.analyses.sharding.search import Problem
 from foreshape.analyses.sharding.sites import Setting
+from foreshape.analyses.sharding.writes import overwritten_in_common
 from foreshape.api.costing import schedule_of
 from foreshape.engine.inference import Inference
 from foreshape.errors import UsageError
@@ -44,22 +45,26 @@ class Plan(ShardPlan):
 
 
 def make_plan(
-    inference: Inference, axes: Mapping[str, int] | None, splits: Mapping[str, Any], at: Mapping[str, int], uneven: str
+    inference: Inference,
+    axes: Mapping[str, int] | None,
+    splits: Mapping[str, Any],
+    at: Mapping[str, int],
+    uneven: str,
 ) -> Plan:
     schedule = schedule_of(inference.raise_faults())
     mesh, declared = (make_mesh(axes, uneven), {}) if axes is not None else _declared(inference, uneven)
     setting = Setting(mesh, _stated(at, inference))
     with schedule.scratch():
-        pins = {name: checked(each, inference.types[name], f'"{name}"', setting) for name, each in declared.items()}
+        pins = {
+            name: checked(each, inference.types[name], f'"{name}"', setting)
+            for name, each in declared.items()
+        }
         pins.update(read_splits(inference, splits, setting))
-    unsplit: Collection[str] = ()
     if _is_onnx(inference):
         from foreshape.onnx.sharding.operators import record_of
     else:
         from foreshape.torch.sharding.operators import record_of
-        from foreshape.torch.sharding.writes import overwritten_in_common
-
-        unsplit = overwritten_in_common(inference.graph)
+    unsplit = overwritten_in_common(schedule)
     for name in unsplit:
         if pins.get(name, mesh.whole) != mesh.whole:
             raise UsageError(f'"{name}" shares memory that the model overwrites, so it must stay whole')
@@ -85,7 +90,9 @@ def _stated(at: Mapping[str, int], inference: Inference) -> dict[str, int]:
     names = [*inference.free_sizes, *inference.run.unknowns]
     for name, size in at.items():
         if name not in names:
-            raise UsageError(f"the model has no open size named {name!r}; it has {', '.join(names[:20]) or 'none'}")
+            raise UsageError(
+                f"the model has no open size named {name!r}; it has {', '.join(names[:20]) or 'none'}"
+            )
         if type(size) is not int or not 0 <= size < 1 << 63:
             raise UsageError(f"the size {name!r} must be a whole number from 0 to 2**63 - 1, not {size!r}")
     return dict(at)

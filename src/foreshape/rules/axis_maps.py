@@ -39,6 +39,22 @@ def of_first_like_second(x: Tensor, *_: Any, results: Results) -> AxisMap:
     return aligned([x], results)._replace(unread=frozenset([1]))
 
 
+def of_matrices(x: Tensor, *_: Any, results: Results) -> AxisMap:
+    return aligned([x], results, [-2, -1])
+
+
+def tiled(x: Tensor, *_: Any, results: Results) -> AxisMap:
+    return aligned([x], results, resized_axes(x, results[0]))
+
+
+def joined(parts: Results, axis: int, results: Results) -> AxisMap:
+    return aligned(parts, results, [axis])._replace(stretching=frozenset())
+
+
+def per_item(x: Tensor, *_: Any, results: Results) -> AxisMap:
+    return leading(x, results, 1)
+
+
 def of_shape_alone(*_: Any, results: Results) -> AxisMap:
     """Every rank makes the whole result, from the first input's shape."""
     return AxisMap((), tuple([own_axes(each) for each in results]), unread=frozenset([0]))
@@ -59,10 +75,11 @@ def leading(x: Tensor, results: Results, count: int) -> AxisMap:
 
 
 def per_channel(x: Tensor, *parameters: Any, results: Results) -> AxisMap | None:
-    """Element by element, with parameters that have one item for each channel."""
-    if x.rank < 2 or len(results) > 1:
+    """Element by element, with parameters that have one item for each channel. Further results must be empty."""
+    if x.rank < 2 or any(each.shape != (0,) for each in results[1:]):
         return None
-    return AxisMap((own_axes(x), *[(1,) for each in parameters if isinstance(each, Tensor)]), (own_axes(x),))
+    inputs = (own_axes(x), *[(1,) for each in parameters if isinstance(each, Tensor)])
+    return AxisMap(inputs, (own_axes(x), *[("empty",)] * len(results[1:])))
 
 
 def reduced(x: Tensor, axes: Iterable[int], results: Results, *, is_sum: bool = False) -> AxisMap:
@@ -96,7 +113,7 @@ def taken(x: Tensor, axis: int, indices: Tensor) -> AxisMap:
 
 def taken_along(x: Tensor, axis: int, indices: Tensor, results: Results) -> AxisMap:
     """Indices that are shorter than the data do not broadcast."""
-    return aligned([x, indices], results, [axis])._replace(stretching=frozenset())
+    return joined([x, indices], axis, results)
 
 
 def matrix_product(left: Tensor, right: Tensor, *_: Any, transposed: Sequence[int] = (0, 0)) -> AxisMap:
@@ -138,7 +155,9 @@ def head_axes(heads: Dim, shared_heads: Dim) -> tuple[Axis, Axis, tuple[tuple[La
     return ("heads", "sharing"), "heads", (("heads", shared_heads), ("sharing", sharing))
 
 
-def attended(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, results: Results) -> AxisMap | None:
+def attended(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, results: Results
+) -> AxisMap | None:
     """Of [..., heads, length, size]. Any further result starts as the first does."""
     if not 3 <= query.rank == key.rank == value.rank or key.dims[-3] != value.dims[-3]:
         return None

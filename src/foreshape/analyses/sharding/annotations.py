@@ -16,12 +16,16 @@ from foreshape.types import Tensor, Type
 def read_splits(inference: Inference, splits: Mapping[str, Any], setting: Setting) -> dict[str, Layout]:
     """Where two patterns match a tensor, the later wins."""
     if not isinstance(splits, Mapping) or not all(isinstance(pattern, str) for pattern in splits):
-        raise UsageError(f'splits gives placements by name, as in {{"*.up_proj.weight": "S(0)"}}; not {splits!r}')
+        raise UsageError(
+            f'splits gives placements by name, as in {{"*.up_proj.weight": "S(0)"}}; not {splits!r}'
+        )
     layouts = {}
     for pattern, given in splits.items():
         layout = parse_layout(given, setting.mesh)
         layouts.update(dict.fromkeys(_matches(pattern, inference), layout))
-    return {name: checked(each, inference.types[name], f'"{name}"', setting) for name, each in layouts.items()}
+    return {
+        name: checked(each, inference.types[name], f'"{name}"', setting) for name, each in layouts.items()
+    }
 
 
 def checked(layout: Layout, each: Type | None, name: str, setting: Setting) -> Layout:
@@ -39,7 +43,11 @@ def _matches(pattern: str, inference: Inference) -> list[str]:
     if pattern in types:
         return [pattern]
     found = named_like([*graph.inputs, *graph.initializers, *graph.outputs, *synonyms], pattern)
-    found = [synonyms.get(name, name) for name in found] or named_like(types, pattern) or _weights(pattern, inference)
+    found = (
+        [synonyms.get(name, name) for name in found]
+        or named_like(types, pattern)
+        or _weights(pattern, inference)
+    )
     if not found:
         raise NoSuchTensor(pattern, types)
     return found

@@ -8,9 +8,9 @@ from foreshape.analyses.sharding.layouts import Layout, Mesh
 from foreshape.analyses.sharding.pieces import Sharded
 from foreshape.analyses.sharding.routes import best_route
 from foreshape.analyses.sharding.sites import Choice, Held, Setting, Site
-from foreshape.dims import Comparison
+from foreshape.dims import Comparison, Run
 from foreshape.engine.caching import Cache
-from foreshape.graph import Call
+from foreshape.engine.eager import PreparedOp
 from foreshape.registry import Operator
 from foreshape.types import Type
 
@@ -24,22 +24,30 @@ class ShardedCall(NamedTuple):
 
 def _shard_call(
     operator: Operator | None,
-    call: Call,
+    prepared: PreparedOp,
     inputs: tuple[Type | None, ...],
-    outputs: tuple[Type, ...],
     mesh: Mesh,
     given: tuple[Layout, ...],
 ) -> ShardedCall:
     setting = Setting(mesh, {})
-    layouts = [checked(layout, each, f"input {i}", setting) for i, (layout, each) in enumerate(zip(given, inputs))]
-    site = Site(operator, call, inputs, outputs, setting)
-    choice = _cheapest(site, [(layouts[position],) for position in site.reads])
+    layouts = [
+        checked(layout, each, f"input {i}", setting) for i, (layout, each) in enumerate(zip(given, inputs))
+    ]
+    with Run():  # so that the signatures know what the rule required of the sizes
+        outputs = prepared.by_rule(*inputs)
+        site = Site(operator, prepared.call, inputs, outputs, setting)
+        choice = _cheapest(site, [(layouts[position],) for position in site.reads])
     collectives = []
     for position, (each, old, new) in enumerate(zip(inputs, layouts, choice.inputs)):
         if each and new and old != new and (route := best_route((old,), new, mesh.shape)):
             collectives += collectives_on(route, f"input {position}", each, mesh)
     return ShardedCall(
-        tuple([each and Sharded(each, new or old, mesh) for each, old, new in zip(inputs, layouts, choice.inputs)]),
+        tuple(
+            [
+                each and Sharded(each, new or old, mesh)
+                for each, old, new in zip(inputs, layouts, choice.inputs)
+            ]
+        ),
         tuple([Sharded(each, layout, mesh) for each, layout in zip(outputs, choice.outputs)]),
         tuple(collectives),
         choice.conditions,

@@ -29,9 +29,19 @@ class Collective(NamedTuple):
         return f"{self.kind} of {self.tensor} on {self.mesh_axis}, {change}: {self.bytes} bytes"
 
 
-def collectives_on(route: Route, name: str, each: Type, mesh: Mesh, node: Node | None = None) -> list[Collective]:
+def collectives_on(
+    route: Route, name: str, each: Type, mesh: Mesh, node: Node | None = None
+) -> list[Collective]:
     return [
-        Collective(hop.kind, name, mesh.names[hop.mesh_axis], hop.before, hop.after, _sent(each, hop.times, hop.over), node)
+        Collective(
+            hop.kind,
+            name,
+            mesh.names[hop.mesh_axis],
+            hop.before,
+            hop.after,
+            _sent(each, hop.times, hop.over),
+            node,
+        )
         for hop in route.hops
         if hop.times
     ]

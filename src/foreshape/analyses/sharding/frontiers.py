@@ -151,5 +151,7 @@ class Beam:
             held = after_fetching(held, route)
         return total
 
-    def _frontier(self, weights: tuple[int, ...], states: tuple[tuple[int, tuple[Held, ...]], ...]) -> Frontier:
+    def _frontier(
+        self, weights: tuple[int, ...], states: tuple[tuple[int, tuple[Held, ...]], ...]
+    ) -> Frontier:
         return self._frontiers.setdefault((weights, states), Frontier(weights, states))

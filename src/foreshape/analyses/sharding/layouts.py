@@ -63,7 +63,9 @@ class Mesh(NamedTuple):
 
 def make_mesh(axes: Mapping[str, int], uneven: str = "dtensor") -> Mesh:
     if not isinstance(axes, Mapping) or not axes:
-        raise UsageError(f'a mesh gives the ranks on each of its axes, as in {{"dp": 2, "tp": 4}}; not {axes!r}')
+        raise UsageError(
+            f'a mesh gives the ranks on each of its axes, as in {{"dp": 2, "tp": 4}}; not {axes!r}'
+        )
     if uneven not in ("dtensor", "balanced"):
         raise UsageError(f'uneven is "dtensor" or "balanced", not {uneven!r}')
     for name, count in axes.items():
@@ -83,7 +85,9 @@ def parse_layout(given: Any, mesh: Mesh) -> Layout:
     """From "B,S(0)", from "tp:S(0)", or from a list of placements, which may be DTensor's."""
     is_list = isinstance(given, Sequence) and not isinstance(given, str | Split)
     text = ",".join(map(str, given)) if is_list else str(given)
-    items = [item.rpartition(":") for item in _OUTER_COMMA.split(text.strip().removeprefix("[").removesuffix("]"))]
+    items = [
+        item.rpartition(":") for item in _OUTER_COMMA.split(text.strip().removeprefix("[").removesuffix("]"))
+    ]
     names = [name.strip() for name, _, _ in items]
     placements = [_placement(each.strip(), text) for _, _, each in items]
     if not any(names) and len(items) == len(mesh.names):
@@ -95,7 +99,9 @@ def parse_layout(given: Any, mesh: Mesh) -> Layout:
             f'or name the axis, as in "{mesh.names[-1]}:S(0)"'
         )
     named = dict(zip(names, placements))
-    return tuple([named.get(name, WHOLE) if count > 1 else WHOLE for name, count in zip(mesh.names, mesh.shape)])
+    return tuple(
+        [named.get(name, WHOLE) if count > 1 else WHOLE for name, count in zip(mesh.names, mesh.shape)]
+    )
 
 
 def _placement(text: str, whole_text: str) -> Placement:
@@ -119,7 +125,9 @@ def fitted(layout: Layout, each: Type | None, name: str) -> Layout:
     for split in splits_of(layout):
         if not -rank <= split.axis < rank:
             raise UsageError(f"{name} is {each}, which has no axis {split.axis} to split")
-    return tuple([Split(p.axis % rank, p.blocks) if isinstance(p, Split) and p.axis < 0 else p for p in layout])
+    return tuple(
+        [Split(p.axis % rank, p.blocks) if isinstance(p, Split) and p.axis < 0 else p for p in layout]
+    )
 
 
 def is_whole(layout: Layout) -> bool:

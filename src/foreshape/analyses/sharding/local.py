@@ -19,7 +19,9 @@ def replaced(
     return [changes.get(position, each) for position, each in enumerate(args)], {**kwargs, **named}
 
 
-def runs_on_pieces(parts: Parts, inputs: Sequence[Layout | None], outputs: Sequence[Layout], mesh: Mesh) -> bool:
+def runs_on_pieces(
+    parts: Parts, inputs: Sequence[Layout | None], outputs: Sequence[Layout], mesh: Mesh
+) -> bool:
     """Whether the rule, given pieces, gives the pieces. It does not if an argument holds a size of the whole."""
 
     def sampled(size: Dim) -> int:
@@ -32,11 +34,13 @@ def runs_on_pieces(parts: Parts, inputs: Sequence[Layout | None], outputs: Seque
     expected = [piece(each, layout) for each, layout in zip(parts.results, outputs)]
     shapes = [tuple(each.sizes()) for each in expected]
     with Run():
-        on_pieces = Parts(parts.operator, parts.call, given, expected)
+        on_pieces = Parts(parts.operator, parts.call, given, [each.map(sampled) for each in parts.results])
         args, kwargs = replaced(on_pieces.args, on_pieces.kwargs, on_pieces.local(shapes))
         accepted = parts.operator.keywords
         try:
-            made = parts.operator.rule(*args, **{k: v for k, v in kwargs.items() if accepted is None or k in accepted})
+            made = parts.operator.rule(
+                *args, **{k: v for k, v in kwargs.items() if accepted is None or k in accepted}
+            )
         except (ShapeError, Undecided):
             return False
     results = [made] if isinstance(made, Tensor) else made

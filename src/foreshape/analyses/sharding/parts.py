@@ -22,13 +22,22 @@ ALL: Final = (range(1 << 30),)  # a sum, or a joining, of however many
 _OUR_RULES: Final = ("foreshape.onnx.", "foreshape.torch.")
 
 
+def each_input(*operands: Any) -> Groups:
+    """Linear in each by itself, as a product of however many is."""
+    return [(position,) for position in range(len(operands))]
+
+
 def is_built_in(operator: Operator) -> bool:
     return getattr(operator.rule, "__module__", "").startswith(_OUR_RULES)
 
 
 def table_of(*rows: Sequence[Any]) -> dict[str, dict[str, Any]]:
     """From rows of names, an axis map, and optionally linearity and a local rule. A later row wins."""
-    return {name: dict(zip(("axes", "linear", "local"), parts)) for names, *parts in rows for name in names.split()}
+    return {
+        name: dict(zip(("axes", "linear", "local"), parts))
+        for names, *parts in rows
+        for name in names.split()
+    }
 
 
 def completed(operator: Operator | None, parts: Mapping[str, Any] | None) -> Operator | None:
@@ -64,8 +73,12 @@ class Parts:
     def linear(self) -> Groups:
         linear = self.operator.linear
         groups: Groups = (self._ask("linear", linear) or ()) if callable(linear) else linear
-        if type(groups) not in (list, tuple) or any(type(each) not in (list, tuple, range) for each in groups):
-            raise self.broken("linear", f"is a list of groups of inputs, such as [(0,), (1,)]; not {groups!r}")
+        if type(groups) not in (list, tuple) or any(
+            type(each) not in (list, tuple, range) for each in groups
+        ):
+            raise self.broken(
+                "linear", f"is a list of groups of inputs, such as [(0,), (1,)]; not {groups!r}"
+            )
         return groups
 
     def local(self, pieces: Sequence[Shape]) -> Mapping[int | str, Any]:

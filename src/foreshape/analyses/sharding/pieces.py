@@ -54,7 +54,9 @@ def divides_evenly(factors: Sequence[Factor] | None, mesh: Mesh) -> list[Truth]:
 def block_conditions(shape: Shape, layout: Layout, mesh: Mesh) -> list[Truth]:
     """An axis in blocks must divide evenly. Any other may not."""
     axes = {each.axis for each in layout if isinstance(each, Split) and each.blocks != 1}
-    return [each for axis in sorted(axes) for each in divides_evenly(factors_of(shape[axis], axis, layout), mesh)]
+    return [
+        each for axis in sorted(axes) for each in divides_evenly(factors_of(shape[axis], axis, layout), mesh)
+    ]
 
 
 def piece_shape(shape: Shape, layout: Layout, mesh: Mesh, coordinates: Sequence[int]) -> Shape:

@@ -23,14 +23,16 @@ class ShardPlan(Mapping[str, Sharded]):
     """How each tensor lies on the mesh, by name."""
 
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
-        self._problem, self._schedule = problem, schedule
+        self.problem, self.schedule = problem, schedule
         self.inference, (self.mesh, self.at) = problem.inference, problem.setting
         made = self.inference.graph.producers
         with schedule.scratch():
             choices = solve(problem)
             self._layouts = slice_early(problem, choices)
         self._layouts.update({name: pin for name, pin in problem.pins.items() if name not in made})
-        self.steps = dict(steps_of(problem, choices, self._layouts))  # of the nodes that touch a sharded tensor
+        self.steps = dict(
+            steps_of(problem, choices, self._layouts)
+        )  # of the nodes that touch a sharded tensor
 
     def __getitem__(self, name: str) -> Sharded:
         if name not in self.inference.types:
@@ -72,10 +74,10 @@ class ShardPlan(Mapping[str, Sharded]):
     def requirements(self) -> list[Requirement]:
         """What the plan needs of the sizes, beyond what the model does."""
         found: dict[Comparison, Node | None] = {}
-        with self._schedule.scratch() as run:
-            for name, layout in self._problem.pins.items():
+        with self.schedule.scratch() as run:
+            for name, layout in self.problem.pins.items():
                 truths = block_conditions(tuple(self.inference.types[name].sizes()), layout, self.mesh)
-                found.update(dict.fromkeys(self._problem.setting.open_conditions(truths) or ()))
+                found.update(dict.fromkeys(self.problem.setting.open_conditions(truths) or ()))
             for node, step in self.steps.items():
                 found.update({each: node for each in step.choice.conditions if each not in found})
             fresh = []
@@ -89,17 +91,17 @@ class ShardPlan(Mapping[str, Sharded]):
     def unsplit(self) -> list[Node]:
         """The nodes for which a tensor is made whole because their operator has no axis map."""
         readers = dict.fromkeys(each.node for each in self.collectives)
-        return [node for node in readers if node and not self._problem.site(node).has_axes]
+        return [node for node in readers if node and not self.problem.site(node).has_axes]
 
     def memory(self, rank: int = 0) -> RankMemory:
         """The first rank needs the most."""
         with self._run:
-            return memory_of(self._schedule, self.mesh, self._layouts, self.steps, rank)
+            return memory_of(self.schedule, self.mesh, self._layouts, self.steps, rank)
 
     @cached_property
     def _run(self) -> Run:
         """It knows what the plan requires."""
-        run = self._schedule.scratch()
+        run = self.schedule.scratch()
         for each in self.requirements:
             run.facts.learn(each.condition)
         return run
@@ -134,7 +136,9 @@ class ShardPlan(Mapping[str, Sharded]):
     def __repr__(self) -> str:
         kinds = Counter(each.kind for each in self.collectives)
         listed = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
-        return f"Plan on {self.mesh}: " + (f"{listed}; {self.bytes} bytes sent" if kinds else "nothing is sent")
+        return f"Plan on {self.mesh}: " + (
+            f"{listed}; {self.bytes} bytes sent" if kinds else "nothing is sent"
+        )
 
 
 def _collective_record(each: Collective) -> dict[str, Any]:

@@ -6,7 +6,15 @@ from functools import lru_cache
 from math import prod
 from typing import Final, NamedTuple
 
-from foreshape.analyses.sharding.layouts import PARTIAL, WHOLE, Layout, Placement, Split, splits_of, with_placement
+from foreshape.analyses.sharding.layouts import (
+    PARTIAL,
+    WHOLE,
+    Layout,
+    Placement,
+    Split,
+    splits_of,
+    with_placement,
+)
 
 SLICE: Final = "slice"  # each rank keeps its part, and nothing is sent
 

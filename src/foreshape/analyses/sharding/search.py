@@ -1,6 +1,6 @@
 """Choose a signature for every node."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Final, NamedTuple
 
@@ -18,7 +18,7 @@ WIDTH: Final = 16  # the states that the search carries
 
 
 class Problem:
-    """`pins` say how inputs and weights lie, and how other tensors must. Those in `unsplit` stay whole throughout."""
+    """`pins` say how inputs and weights lie, and how other tensors must. Those in `unsplit` stay whole."""
 
     def __init__(
         self,
@@ -26,9 +26,9 @@ class Problem:
         setting: Setting,
         pins: Mapping[str, Layout],
         record_of: RecordOf,
-        unsplit: Collection[str],
+        unsplit: Mapping[str, str],
     ) -> None:
-        self.inference, self.setting, self.unsplit = inference, setting, frozenset(unsplit)
+        self.inference, self.setting, self.unsplit = inference, setting, unsplit
         graph = inference.graph
         self.pins = dict.fromkeys(graph.outputs, setting.mesh.whole) | dict(pins)
         self.weight = cache(setting.weight)
@@ -84,7 +84,7 @@ def search(problem: Problem, width: int) -> Solution | None:
         slots = [*live, *entering, *node.outputs]
         move = Move(
             site,
-            not problem.unsplit.isdisjoint(node.outputs),
+            not problem.unsplit.keys().isdisjoint(node.outputs),
             tuple([(waiting.pop(name, whole), problem.weight(types[name])) for name in entering]),
             tuple(map(slots.index, read)),
             tuple(map(pins.get, node.outputs)),
@@ -114,7 +114,9 @@ def slice_early(problem: Problem, choices: dict[Node, Choice]) -> dict[str, Layo
     """
     graph, mesh = problem.inference.graph, problem.setting.mesh
     conditions = {each for choice in choices.values() for each in choice.conditions}
-    wanted: dict[str, Layout | None] = dict.fromkeys([*problem.pins, *problem.unsplit])  # None where they differ
+    wanted: dict[str, Layout | None] = dict.fromkeys(
+        [*problem.pins, *problem.unsplit]
+    )  # None where they differ
 
     def is_slice(old: Layout | None, new: Layout | None) -> bool:
         found = old and new and route(old, new, mesh.shape)

@@ -72,7 +72,9 @@ class Signatures:
     def _summable(self, group: Container[int]) -> list[int]:
         """The inputs of a linear group that are present, if sums of them pass to the outputs."""
         present = [index for index in range(self._count) if index in group]
-        dtypes = {each.dtype for each in [*[self._tensors[i] for i in present], *self._tensors[self._count :]]}
+        dtypes = {
+            each.dtype for each in [*[self._tensors[i] for i in present], *self._tensors[self._count :]]
+        }
         is_integer = len(dtypes) == 1 and "int" in next(iter(dtypes))
         return present if is_integer or all(map(_is_wide_float, dtypes)) else []
 
@@ -85,11 +87,11 @@ class Signatures:
         for label, spots in self._spots.items():
             if index in spots and spots[index].axis == placement.axis:
                 blocks = exact_quotient(placement.blocks, spots[index].outer)
-                size = self.sizes[label]
-                is_inside = blocks == 1 or (blocks not in (None, size) and exact_quotient(size, blocks or 1))
-                if blocks is not None and is_inside and (each := self._splitting(label, blocks)):
-                    found.append(each)
-        return found
+                if blocks == 1 or (
+                    blocks is not None and exact_quotient(self.sizes[label], blocks) not in (None, 1)
+                ):
+                    found.append(self._splitting(label, blocks))
+        return list(filter(None, found))
 
     def plain(self) -> list[Signature]:
         """One for each label that can be split, and the one that splits nothing."""
@@ -107,7 +109,7 @@ class Signatures:
         inputs, outputs = tuple(placements[:count]), tuple(placements[count:])
         if inputs == self.replicated.inputs:
             return None
-        if WHOLE not in outputs:
+        if all(each != WHOLE or y.shape == (0,) for each, y in zip(outputs, self._tensors[count:])):
             return Signature(inputs, outputs, (), label, blocks)
         # A label that no output has is summed over, if the operator is linear in an input that has it.
         for group in self._groups if outputs == self.replicated.outputs else ():

@@ -101,10 +101,17 @@ class Site:
         indices = [self._positions.index(position) for position in self.reads]
         per_axis = []
         for mesh_axis in range(len(self._setting.mesh.shape)):
-            lying = [(i, p) for i, copies in zip(indices, held) for each in copies if (p := each[mesh_axis]) != WHOLE]
+            lying = [
+                (i, p)
+                for i, copies in zip(indices, held)
+                for each in copies
+                if (p := each[mesh_axis]) != WHOLE
+            ]
             found = [each for index, placement in lying for each in signatures.following(index, placement)]
             is_asked = any(each[mesh_axis] != WHOLE for each in wanted)
-            per_axis.append(dict.fromkeys(found + signatures.plain()) if lying or is_asked else [signatures.replicated])
+            per_axis.append(
+                dict.fromkeys(found + signatures.plain()) if lying or is_asked else [signatures.replicated]
+            )
         yield from filter(None, map(self._joined, product(*per_axis)))
 
     def slicings(self, outputs: Sequence[Layout], like: Choice) -> Iterator[Choice]:
@@ -143,7 +150,9 @@ class Site:
             return None
         choice = Choice(tuple(inputs), outputs, once, conditions)
         is_trusted = is_built_in(self.parts.operator) or all(each.label is None for each in chosen)
-        return choice if is_trusted or runs_on_pieces(self.parts, inputs, outputs, self._setting.mesh) else None
+        return (
+            choice if is_trusted or runs_on_pieces(self.parts, inputs, outputs, self._setting.mesh) else None
+        )
 
     def _evenness(self, chosen: tuple[Signature, ...], layouts: list[Layout | None]) -> Iterator[Truth]:
         assert self._signatures is not None

@@ -98,7 +98,9 @@ def _head_counts(*names: str) -> Any:
 def _rotary(
     x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, *, num_heads: int = 0
 ) -> AxisMap:
-    term: Term = ("batch", "heads", "length", "columns") if x.rank == 4 else ("batch", "length", ("heads", "width"))
+    term: Term = (
+        ("batch", "heads", "length", "columns") if x.rank == 4 else ("batch", "length", ("heads", "width"))
+    )
     table = ("rows", "columns") if positions else ("batch", "length", "columns")
     inputs = (term, table, table, *[("batch", "length")] * bool(positions))
     return AxisMap(inputs, (term,), whole=_WHOLE, factors=(("heads", num_heads),) * (x.rank == 3))
@@ -125,7 +127,13 @@ def _packed_matmul(
     rows = tuple(range(a.rank - 1))
     by_block: Term = ("n", "k") if scales.rank == 2 else (("n", "k"),)
     points: Term = ("n", "columns") if zeros and zeros.rank == 2 else (("n", "sharing"),)
-    inputs = [(*rows, ("k", "block")), ("n", "k", "columns"), by_block, *[points] * bool(zeros), *[("n",)] * bool(bias)]
+    inputs = [
+        (*rows, ("k", "block")),
+        ("n", "k", "columns"),
+        by_block,
+        *[points] * bool(zeros),
+        *[("n",)] * bool(bias),
+    ]
     whole = _WHOLE | {"k"} if zeros or K % block_size else _WHOLE
     return AxisMap(tuple(inputs), ((*rows, "n"),), whole=whole)
 

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Final
 
-from foreshape.analyses.sharding.parts import ALL, BIASED, EITHER, FIRST, Groups, completed, table_of
+from foreshape.analyses.sharding.parts import (
+    ALL,
+    BIASED,
+    EITHER,
+    FIRST,
+    Groups,
+    completed,
+    each_input,
+    table_of,
+)
 from foreshape.axes import AxisMap
 from foreshape.graph import Call
 from foreshape.onnx.ops.arguments import Ints, numbers
@@ -34,10 +43,6 @@ def _if_float(x: Tensor, *_: Any) -> Groups:
     return FIRST if x.dtype in FLOATS else ()
 
 
-def _each(*operands: Tensor) -> Groups:
-    return [(position,) for position in range(len(operands))]
-
-
 def _dropout(x: Tensor, _: Any = None, training: Tensor | None = None, *, results: Results) -> AxisMap | None:
     return maps.aligned([x], results) if training is None or training.value == (0,) else None
 
@@ -55,16 +60,12 @@ def _cumulative(x: Tensor, axis: Tensor, *, results: Results) -> AxisMap:
     return maps.aligned([x], results, numbers(axis))
 
 
-def _triangle(x: Tensor, *_: Any, results: Results) -> AxisMap:
-    return maps.aligned([x], results, [-2, -1])
-
-
 def _transpose(x: Tensor, *, perm: Ints = ()) -> AxisMap:
     return transpose_axes(tuple(perm or range(x.rank)[::-1]))
 
 
 def _concat(*parts: Tensor, axis: int, results: Results) -> AxisMap:
-    return maps.aligned(parts, results, [axis])._replace(stretching=frozenset())
+    return maps.joined(parts, axis, results)
 
 
 def _split(x: Tensor, *_: Any, axis: int = 0, results: Results) -> AxisMap:
@@ -85,32 +86,34 @@ def _pad(x: Tensor, pads: Listed, _: Any = None, axes: Listed = None, *, results
     return maps.aligned([x], results, [axis for axis, before, after in sides if before != 0 or after != 0])
 
 
-def _tile(x: Tensor, _: Tensor, *, results: Results) -> AxisMap:
-    return maps.aligned([x], results, maps.resized_axes(x, results[0]))
-
-
-def _gather(x: Tensor, indices: Tensor, *, axis: int) -> AxisMap:
+def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> AxisMap:
     return maps.taken(x, axis, indices)
 
 
-def _gather_elements(x: Tensor, indices: Tensor, *, axis: int, results: Results) -> AxisMap:
+def _gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0, results: Results) -> AxisMap:
     return maps.taken_along(x, axis, indices, results)
 
 
 def _reduction(is_sum: bool) -> Any:
-    def axes_of(x: Tensor, axes: Listed = None, *, noop_with_empty_axes: int = 0, results: Results) -> AxisMap:
+    def axes_of(
+        x: Tensor, axes: Listed = None, *, noop_with_empty_axes: int = 0, results: Results
+    ) -> AxisMap:
         listed = numbers(axes) or (() if noop_with_empty_axes else range(x.rank))
         return maps.reduced(x, listed, results, is_sum=is_sum)
 
     return axes_of
 
 
-def _arg_extreme(x: Tensor, *, axis: int, results: Results) -> AxisMap:
+def _arg_extreme(x: Tensor, *, axis: int = 0, results: Results) -> AxisMap:
     return maps.reduced(x, [axis], results)
 
 
-def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, *, transA: int, transB: int) -> AxisMap | None:
-    return maps.with_addend(maps.matrix_product(a, b, transposed=(transA, transB)), c) if a.rank == 2 else None
+def _gemm(
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, transA: int = 0, transB: int = 0
+) -> AxisMap | None:
+    return (
+        maps.with_addend(maps.matrix_product(a, b, transposed=(transA, transB)), c) if a.rank == 2 else None
+    )
 
 
 def _einsum(*operands: Tensor, equation: str) -> AxisMap:
@@ -118,7 +121,7 @@ def _einsum(*operands: Tensor, equation: str) -> AxisMap:
 
 
 def _convolution(is_transposed: bool) -> Any:
-    def axes_of(x: Tensor, _: Tensor, bias: Tensor | None = None, *, group: int) -> AxisMap:
+    def axes_of(x: Tensor, _: Tensor, bias: Tensor | None = None, *, group: int = 1) -> AxisMap:
         return maps.convolved(x, bias, group, is_transposed=is_transposed)
 
     return axes_of
@@ -129,17 +132,18 @@ def _pool(x: Tensor, *_: Any, results: Results) -> AxisMap | None:
     return maps.leading(x, results, 2) if len(results) == 1 else None
 
 
-def _per_item(x: Tensor, *_: Any, results: Results) -> AxisMap:
-    return maps.leading(x, results, 1)
-
-
 def _batch_norm(x: Tensor, *parameters: Tensor, training_mode: int = 0, results: Results) -> AxisMap | None:
     is_plain = not training_mode and all(each.rank == 1 for each in parameters)
     return maps.per_channel(x, *parameters, results=results) if is_plain else None
 
 
 def _resize(
-    x: Tensor, region: Tensor | None = None, scales: Tensor | None = None, *_: Any, axes: Ints = (), results: Results
+    x: Tensor,
+    region: Tensor | None = None,
+    scales: Tensor | None = None,
+    *_: Any,
+    axes: Ints = (),
+    results: Results,
 ) -> AxisMap | None:
     """By scales, of which the first two are 1."""
     is_plain = scales is not None and scales.elements[:2] == (1, 1) and not axes
@@ -163,7 +167,9 @@ def _reshape_to_piece(*_: Any, pieces: Sequence[Shape]) -> dict[int | str, Any]:
     return {1: _listing(pieces[0]), "allowzero": 1}
 
 
-def _split_piece(x: Tensor, split: Listed = None, *, axis: int, pieces: Sequence[Shape]) -> dict[int | str, Any]:
+def _split_piece(
+    x: Tensor, split: Listed = None, *, axis: int = 0, pieces: Sequence[Shape]
+) -> dict[int | str, Any]:
     lengths = tuple([each[axis] for each in pieces])
     return {1: _listing(lengths)} if isinstance(split, Tensor) else {"split": lengths} if split else {}
 
@@ -186,12 +192,12 @@ TABLE: Final = table_of(
     ("Squeeze", _squeeze, FIRST),
     ("Transpose", _transpose, FIRST),
     ("Expand", maps.of_first, FIRST, _to_piece),
-    ("Tile", _tile, FIRST),
+    ("Tile", maps.tiled, FIRST),
     ("Concat", _concat, ALL),
     ("Split", _split, FIRST, _split_piece),
     ("Slice", _slice, FIRST),
     ("Pad", _pad),
-    ("Trilu", _triangle, FIRST),
+    ("Trilu", maps.of_matrices, FIRST),
     ("Gather", _gather, FIRST),
     ("GatherElements", _gather_elements, FIRST),
     (" ".join(REDUCTIONS), _reduction(is_sum=False)),
@@ -203,10 +209,10 @@ TABLE: Final = table_of(
     ("Softmax LogSoftmax Hardmax", _from_axis),
     ("LayerNormalization RMSNormalization SimplifiedLayerNormalization", _from_axis),
     ("BatchNormalization", _batch_norm),
-    ("InstanceNormalization GroupNormalization LRN DepthToSpace SpaceToDepth", _per_item),
+    ("InstanceNormalization GroupNormalization LRN DepthToSpace SpaceToDepth", maps.per_item),
     ("MatMul", maps.matrix_product, EITHER),
     ("Gemm", _gemm, BIASED),
-    ("Einsum", _einsum, _each),
+    ("Einsum", _einsum, each_input),
     ("Conv", _convolution(is_transposed=False), BIASED),
     ("ConvTranspose", _convolution(is_transposed=True), BIASED),
     ("MaxPool LpPool GlobalMaxPool GlobalLpPool", _pool),

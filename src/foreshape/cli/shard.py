@@ -1,0 +1,181 @@
+"""`foreshape shard`, and the options of every command that takes a sharding plan."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+import click
+
+from foreshape.cli.figures import figure
+from foreshape.cli.options import Request, model_options, parse_dims
+from foreshape.cli.output import counted, listing, print_json, say, table
+from foreshape.errors import UsageError
+
+if TYPE_CHECKING:
+    from foreshape.analyses.sharding.collectives import Collective
+    from foreshape.api.result import Result
+    from foreshape.api.sharding_plans import Plan
+    from foreshape.dims import Dim
+
+MAX_ROWS: Final = 16
+MAX_FORMULA: Final = 100  # characters
+_NEXT_SPLIT: Final = re.compile(
+    r"(?<=[)BPRbpr\]])\s*[,;\s]\s*(?=[^,;\s()=]+\s*=)"
+)  # a placement, then a pattern
+
+
+class Spread(NamedTuple):
+    """What the user says of a mesh."""
+
+    mesh: dict[str, Any]
+    splits: dict[str, str]
+    at: dict[str, Any]
+    uneven: str
+
+    @property
+    def is_asked(self) -> bool:
+        return bool(self.mesh or self.splits)
+
+    def plan(self, result: Result) -> Plan:
+        return result.shard(self.mesh or None, self.splits, at=self.at, uneven=self.uneven)
+
+
+_PARAMETERS: Final = [
+    click.option("--mesh", multiple=True, metavar="AXIS=N", help="The ranks on each mesh axis: dp=2,tp=4."),
+    click.option(
+        "--split",
+        "splits",
+        multiple=True,
+        metavar="GLOB=PLACEMENTS",
+        help='How tensors lie: "*.up_proj.weight=B,S(0)".',
+    ),
+    click.option(
+        "--at", multiple=True, metavar="NAME=N", help="Compare plans at these sizes, and keep the formulas."
+    ),
+    click.option(
+        "--uneven",
+        type=click.Choice(["dtensor", "balanced"]),
+        default="dtensor",
+        show_default=True,
+        help="5 over 4 ranks is 2,2,1,0 as in DTensor, or balanced 2,1,1,1.",
+    ),
+]
+
+
+def mesh_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Put it under `@model_options`. The function takes a Spread as `spread`."""
+
+    @wraps(function)
+    def run(
+        *args: Any, mesh: Sequence[str], splits: Sequence[str], at: Sequence[str], uneven: str, **others: Any
+    ) -> None:
+        if not all("=" in each for each in mesh):
+            raise UsageError(f'cannot read --mesh "{" ".join(mesh)}"; write it like --mesh dp=2,tp=4')
+        spread = Spread(parse_dims(mesh, "--mesh"), _parse_splits(splits), parse_dims(at, "--at"), uneven)
+        function(*args, spread=spread, **others)
+
+    for parameter in reversed(_PARAMETERS):
+        parameter(run)
+    return run
+
+
+def _parse_splits(texts: Iterable[str]) -> dict[str, str]:
+    splits: dict[str, str] = {}
+    for piece in [
+        piece for text in texts for piece in (_NEXT_SPLIT.split(text) if text.count("=") > 1 else [text])
+    ]:
+        pattern, _, placements = (part.strip() for part in piece.rpartition("="))
+        if not pattern or not placements:
+            raise UsageError(f'cannot read --split "{piece}"; write it like --split "*.up_proj.weight=S(0)"')
+        splits.pop(pattern, None)
+        splits[pattern] = placements
+    return splits
+
+
+@click.command("shard")
+@model_options
+@mesh_options
+@click.option(
+    "--rank", type=int, default=0, help="Show the pieces and memory of this rank; the first has most."
+)
+@click.option(
+    "-t", "--tensors", "globs", multiple=True, metavar="GLOB", help='List tensors: "*/attention/*".'
+)
+@click.option("--all", "whole", is_flag=True, help="List every collective, and cut no formula short.")
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the ONNX model, annotated.")
+def command(
+    request: Request, spread: Spread, rank: int, globs: Sequence[str], whole: bool, output: Path | None
+) -> None:
+    """Plan MODEL on a mesh: how each tensor lies, what is sent, and the memory on each rank.
+
+    A placement is S(axis) for split, B for whole or P for a partial sum, and a tensor has one for each mesh
+    axis. Outputs are whole unless --split says otherwise. Without --mesh, the model's annotations are read.
+    """
+    from foreshape.analyses.lookup import matching
+
+    plan = spread.plan(request.infer())
+    plan.mesh.coordinates(rank)
+    names = matching(globs, plan)
+    if output:
+        plan.save(request.model, output)
+    if request.as_json:
+        print_json(plan.to_dict(rank))
+        return
+    _show(plan, rank, names, whole)
+    if output:
+        say(f"Wrote {output}.")
+
+
+def _show(plan: Plan, rank: int, names: list[str], whole: bool) -> None:
+    from foreshape.analyses.cost.units import format_bytes
+
+    def amount(size: Dim) -> str:
+        return figure(size, format_bytes, plan.schedule, None if whole else MAX_FORMULA)
+
+    def tensors(title: str, listed: Sequence[str], fold: bool = True) -> None:
+        rows = [(name, plan[name].type, plan[name].placements, plan.piece(name, rank)) for name in listed]
+        _table(rows, title, ["tensor", "whole", str(plan.mesh), f"rank {rank}"], whole or not fold)
+
+    graph, memory = plan.inference.graph, plan.memory(rank)
+    tensors("Inputs", [*graph.inputs])
+    tensors("Sharded weights", [name for name in graph.initializers if plan[name].is_sharded])
+    tensors("Outputs", graph.outputs)
+    tensors("Tensors", names, fold=False)
+    rows = [
+        (each.tensor, each.kind, each.mesh_axis, _change(each), amount(each.bytes))
+        for each in plan.collectives
+    ]
+    _table(rows, "Collectives", ["tensor", "kind", "on", "change", "bytes"], whole)
+    totals = [
+        ("Sent by all ranks", f"{amount(plan.bytes)}, in {counted(len(rows), 'collective')}"),
+        (f"Weights on rank {rank}", amount(memory.weight_bytes)),
+        (f"Peak memory on rank {rank}", amount(memory.peak_bytes)),
+    ]
+    table(totals, title="Totals")
+    listing(plan.requirements, title="The plan requires")
+    listing(plan.unsplit, title="Gathered for, since they have no axis map")
+    listing([each.condition for each in plan.inference.guards], title="Guards: the plan holds only where")
+    if unstated := [name for name in plan.inference.free_sizes if name not in plan.at]:
+        say(f"Chosen for small {', '.join(unstated)}; state them with --at or --dim.")
+
+
+def _change(each: Collective) -> str:
+    return " -> ".join(",".join(map(str, layout)) for layout in (each.before, each.after))
+
+
+def _table(rows: Sequence[Sequence[object]], title: str, header: list[str], whole: bool) -> None:
+    """Rows that differ only in the numbers within their names, as repeated layers do, share one."""
+    alike: dict[object, list[Sequence[object]]] = {}
+    for index, row in enumerate(rows):
+        alike.setdefault(index if whole else (re.sub(r"\d+", "", str(row[0])), *row[1:]), []).append(row)
+    folded = [
+        (f"{first[0]} and {len(rest):,} like it" if rest else first[0], *first[1:])
+        for first, *rest in alike.values()
+    ]
+    table(folded if whole else folded[:MAX_ROWS], title=title, header=header)
+    if not whole and len(folded) > MAX_ROWS:
+        say(f"  ... and {len(folded) - MAX_ROWS:,} more, which --all lists")

@@ -1,0 +1,76 @@
+"""Write a plan into a model, as ONNX's multi-device annotations."""
+
+from functools import cache
+from typing import Final
+
+from onnx import ModelProto, ShardingSpecProto
+
+from foreshape.analyses.sharding.layouts import PARTIAL, Layout, is_whole
+from foreshape.analyses.sharding.plans import ShardPlan
+from foreshape.errors import UsageError
+from foreshape.onnx.sharding.specs import spec_of, to_proto
+from foreshape.types import Shape
+
+FIRST_IR_WITH_DEVICES: Final = 11
+MAX_LISTED: Final = 1 << 27  # devices, in all the specs together: each spec lists every one
+
+
+def annotated_copy(model: ModelProto, plan: ShardPlan) -> ModelProto:
+    """The configuration is named after the mesh, and replaces any of that name."""
+    if not isinstance(model, ModelProto):
+        raise UsageError(f"give the ModelProto that was planned, not a {type(model).__name__}")
+    graph, mesh, name = plan.inference.graph, plan.mesh, repr(plan.mesh)
+    if mesh.size * sum(len(node.inputs) + len(node.outputs) for node in plan.steps) > MAX_LISTED:
+        raise UsageError(f"the annotations would list more than the limit of {MAX_LISTED:,} devices")
+    for source in (*graph.inputs, *graph.initializers, *graph.outputs):
+        if PARTIAL in plan[source].layout:
+            raise UsageError(f'ONNX cannot say that the input or output "{source}" is a partial sum')
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    protos = {tuple(node.output): node for node in copy.graph.node}
+    if any(tuple(node.outputs) not in protos for node in graph.nodes):
+        raise UsageError("this is not the model that was planned")
+    copy.ir_version = _raised_version(copy)
+    for each in [each for each in copy.configuration if each.name == name]:
+        copy.configuration.remove(each)
+    copy.configuration.add(name=name, num_devices=mesh.size)
+    for proto in protos.values():
+        for old in [each for each in proto.device_configurations if each.configuration_id == name]:
+            proto.device_configurations.remove(old)
+
+    @cache
+    def spec(shape: Shape, layout: Layout) -> ShardingSpecProto:
+        return to_proto(spec_of(shape, layout, mesh))
+
+    for node, step in plan.steps.items():
+        stated = [
+            *zip(node.inputs, step.choice.inputs),
+            *[(each, plan[each].layout) for each in node.outputs if each],
+        ]
+        specs = protos[tuple(node.outputs)].device_configurations.add(configuration_id=name).sharding_spec
+        for tensor, layout in _once_each(stated).items():
+            specs.append(
+                spec(() if is_whole(layout) else tuple(plan.inference.types[tensor].sizes()), layout)
+            )
+            specs[-1].tensor_name = tensor
+    return copy
+
+
+def _once_each(stated: list[tuple[str, Layout | None]]) -> dict[str, Layout]:
+    """A spec goes by the tensor's name, and none can state a partial sum. What is left out, a runtime infers."""
+    return {
+        name: layout
+        for name, layout in stated
+        if layout
+        and PARTIAL not in layout
+        and all(other in (layout, None) for each, other in stated if each == name)
+    }
+
+
+def _raised_version(model: ModelProto) -> int:
+    """Before version 4, an initializer was a constant although it was listed as an input."""
+    if model.ir_version < 4:
+        weights = {each.name for each in model.graph.initializer}
+        for each in [each for each in model.graph.input if each.name in weights]:
+            model.graph.input.remove(each)
+    return max(model.ir_version, FIRST_IR_WITH_DEVICES)

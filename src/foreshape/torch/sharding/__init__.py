@@ -1,0 +1,1 @@
+"""How ATen's operators shard, and running a plan with DTensor."""

@@ -1,0 +1,186 @@
+"""Every signature of an ATen operator, run by PyTorch on pieces."""
+
+import pytest
+import torch
+from support.pieces import prove
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from foreshape import registry
+from foreshape.torch.calls import aten_call
+from foreshape.torch.sharding.operators import TABLE, record_of
+from foreshape.torch.sharding.running import run_call
+from foreshape.types import Tensor
+
+RANDOM = torch.Generator().manual_seed(0)
+NO_STATISTICS = 0.1, 1e-5
+
+
+def f(*shape):
+    return torch.rand(shape, generator=RANDOM) * 0.8 + 0.1
+
+
+def n(*shape, below=3):
+    return torch.randint(below, shape, generator=RANDOM)
+
+
+def b(*shape):
+    return n(*shape, below=2).bool()
+
+
+def rows(names, *args, **kwargs):
+    return [pytest.param(name, args, kwargs, id=name) for name in names.split()]
+
+
+def _planes(count):
+    x, twos = f(5, 4, *[4] * count), [2] * count
+    found = rows(
+        "max_pool#d max_pool#d_with_indices avg_pool#d adaptive_avg_pool#d".replace("#", str(count)), x, twos
+    )
+    found += rows(f"conv{count}d", x, f(3, 4, *twos), f(3), *[[1] * count] * 3, 1)
+    if count > 1:
+        found += rows(f"_adaptive_avg_pool{count}d upsample_nearest{count}d", x, twos)
+        found += rows(f"upsample_nearest{count}d.vec", x, None, [2.0] * count)
+    return found
+
+
+ROWS = [
+    *rows("add.Tensor sub.Tensor add_.Tensor", f(5, 3, 4), f(3, 1), alpha=2),
+    *rows("add.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar", f(5, 4), 3),
+    *rows("mul.Tensor div.Tensor mul_.Tensor", f(5, 4), f(4)),
+    *rows("div.Tensor __and__.Tensor __or__.Tensor", n(5, 4), n(4) + 1),
+    *rows("where.self", b(5, 1), f(5, 4), f(4)),
+    *rows("where.ScalarOther", b(5, 1), f(5, 4), 2),
+    *rows("where.ScalarSelf", b(5, 1), 2, f(5, 4)),
+    *rows("where.Scalar", b(5, 4), 2, 3),
+    *rows("masked_fill.Scalar", f(5, 4), b(4), 2),
+    *rows("masked_fill.Tensor", f(5, 4), b(4), f()),
+    *rows("neg clone contiguous alias detach gelu hardswish hardtanh leaky_relu softplus mish elu relu_", f(5, 4)),
+    *rows("_to_copy to.dtype_layout", f(5, 4) * 9, dtype=torch.int32),
+    *rows("to.dtype", f(5, 4), torch.float64),
+    *rows("to.device", f(5, 4), torch.device("cpu"), torch.float64),
+    *rows("type_as", f(5, 4), f(3).double()),
+    *rows("dropout", f(5, 4), 0.5, False),
+    *rows("view _unsafe_view reshape", f(2, 3, 24), [2, 3, -1, 6]),
+    *rows("view", f(2, 4, 5), [8, 5]),
+    *rows("view_as reshape_as", f(8, 5), f(2, 4, 5)),
+    *rows("flatten.using_ints", f(4, 2, 5), 0, 1),
+    *rows("unflatten.int", f(5, 8), -1, [4, -1]),
+    *rows("unsqueeze squeeze.dim", f(5, 1, 4), 1),
+    *rows("squeeze.dims", f(5, 1, 4), [-2]),
+    *rows("permute", f(5, 3, 4), [-1, 0, 1]),
+    *rows("transpose.int", f(5, 3, 4), -1, 0),
+    *rows("t tril triu sum mean", f(5, 4)),
+    *rows("expand", f(5, 1, 4), [2, -1, 3, 4]),
+    *rows("expand_as", f(5, 1), f(2, 5, 4)),
+    *rows("repeat", f(5, 4), [1, 2]),
+    *rows("cat", [f(0), f(5, 4, 2), f(5, 1, 2)], 1),
+    *rows("stack", [f(5, 4), f(5, 4)], -2),
+    *rows("split.Tensor chunk", f(5, 16), 4, 1),
+    *rows("split.Tensor", f(5, 16), 6, 1),
+    *rows("split_with_sizes", f(5, 8), [4, 4], -1),
+    *rows("slice.Tensor", f(5, 4), 1, 1, 3),
+    *rows("slice.Tensor", f(5, 4), 1, -4, 4),
+    *rows("select.int", f(5, 3, 4), 1, 2),
+    *rows("narrow", f(5, 4), 1, 1, 2),
+    *rows("flip sum.dim_IntList mean.dim amax amin logsumexp", f(5, 3, 4), [1]),
+    *rows("var.correction std.correction var_mean.correction", f(5, 3, 4), [1], keepdim=True),
+    *rows("unbind.int cumsum max.dim min.dim argmax argmin prod.dim_int", f(5, 3, 4), 1),
+    *rows("any.dim all.dim", b(5, 4), 0, True),
+    *rows("linalg_vector_norm", f(5, 4), 2, [-1]),
+    *rows("_safe_softmax softmax.int log_softmax.int glu sort", f(5, 4), -1),
+    *rows("_softmax _log_softmax", f(5, 4), 0, False),
+    *rows("topk", f(5, 4), 2),
+    *rows("roll", f(5, 4), [1], [0]),
+    *rows("constant_pad_nd pad", f(5, 4, 3), [1, -1, 0, 0]),
+    *rows("embedding", f(5, 4), n(2, 5)),
+    *rows("index_select", f(5, 4), 0, n(6)),
+    *rows("gather", f(5, 4, 2), 1, n(5, 3, 1)),
+    *rows("native_layer_norm layer_norm", f(5, 3, 4), [4], f(4), f(4), 1e-5),
+    *rows("rms_norm _fused_rms_norm", f(5, 3, 4), [3, 4], f(3, 4), 1e-5),
+    *rows("native_batch_norm", f(5, 4, 3), f(4), None, f(4), f(4), False, *NO_STATISTICS),
+    *rows("batch_norm", f(5, 4, 3), f(4), f(4), f(4), f(4), False, *NO_STATISTICS, False),
+    *rows("_native_batch_norm_legit_no_training", f(5, 4), f(4), f(4), f(4), f(4), *NO_STATISTICS),
+    *rows("group_norm", f(5, 4, 3), 2, f(4), f(4)),
+    *rows("native_group_norm", f(5, 4, 3), f(4), f(4), 5, 4, 3, 2, 1e-5),
+    *rows("mm matmul", f(5, 6), f(6, 4)),
+    *rows("bmm", f(4, 5, 3), f(4, 3, 2)),
+    *rows("mv", f(4, 5), f(5)),
+    *rows("dot", f(5), f(5)),
+    *rows("addmm", f(4), f(3, 5), f(5, 4), beta=2),
+    *rows("baddbmm", f(2, 1, 4), f(2, 3, 5), f(2, 5, 4)),
+    *rows("linear", f(2, 3, 5), f(4, 5), f(4)),
+    *rows("einsum", "bij,jk->bk", [f(2, 5, 4), f(4, 3)]),
+    *rows("convolution", f(2, 4, 4), f(4, 3, 2), f(3), [1], [0], [1], True, [0], 1),
+    *rows("convolution", f(5, 4, 4), f(4, 2, 2), None, [1], [0], [1], False, [0], 2),
+    *rows("scaled_dot_product_attention", f(2, 4, 3, 2), f(2, 2, 5, 2), f(2, 2, 5, 6), f(4, 1, 5), enable_gqa=True),
+    *rows("scaled_dot_product_attention", f(2, 5, 3, 2), f(1, 1, 5, 2), f(1, 1, 5, 2)),
+    *rows("_scaled_dot_product_flash_attention_for_cpu", *[f(2, 5, 3, 2)] * 3, attn_mask=f(2, 1, 3, 3)),
+    *rows("upsample_bilinear2d", f(5, 4, 2, 2), [3, 3], False),
+    *rows("upsample_bilinear2d.vec", f(5, 4, 2, 2), [3, 3], False, None),
+    *[row for count in (1, 2, 3) for row in _planes(count)],
+]  # fmt: skip
+
+
+def _overload(name):
+    packet, _, form = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), form or "default")
+
+
+def _pointwise_rows():
+    """The operators that PyTorch tags as pointwise, on arguments made from their schemas."""
+    for name in sorted({each.name[6:] for each in registry.operators() if each.name.startswith("aten::")}):
+        overload = _overload(name)
+        if (
+            torch.Tag.pointwise not in overload.tags
+            or name.removesuffix(".default") in TABLE
+            or name == "equal.default"
+        ):
+            continue
+        needed = [each for each in overload._schema.arguments if not each.has_default_value()]
+        for make in (f, lambda *shape: n(*shape) + 1, b):
+            by_type = {"number": 1, "float": 0.5, "int": 1, "bool": False}
+            args = {
+                each.name: make(5, 2) if "Tensor" in str(each.type) else by_type.get(str(each.type))
+                for each in needed
+            }
+            args.update(
+                {"min": 0.5}
+                if name.startswith(("clamp.d", "clip.d"))
+                else {"min": f(2)}
+                if name.startswith(("clamp.", "clip."))
+                else {}
+            )
+            try:
+                overload(**args)
+            except RuntimeError:
+                continue
+            yield from rows(name, **args)
+            break
+
+
+@pytest.mark.parametrize(("name", "args", "kwargs"), [*ROWS, *_pointwise_rows()])
+def test_signatures_hold_on_pieces(name, args, kwargs):
+    def type_of(tensor):
+        return Tensor.from_array(tensor.numpy(), keep_value=False)
+
+    call = aten_call(_overload(name), *tree_map_only(torch.Tensor, type_of, (args, kwargs)))
+    whole, keywords = call.signature.complete(args, kwargs)
+    tensors = [each for each in tree_leaves((whole, [*keywords.values()])) if isinstance(each, torch.Tensor)]
+
+    def run(inputs, changes):
+        has_empty = any(x.size == 0 < y.numel() for x, y in zip(inputs, tensors))
+        if has_empty and "attention" in name:  # the kernel divides by the number of heads
+            return None
+        try:
+            return [each.numpy() for each in run_call(call, list(map(torch.tensor, inputs)), {}, changes)]
+        except RuntimeError:
+            if not has_empty:
+                raise
+            return None
+
+    assert prove(record_of(call), call, list(map(type_of, tensors)), [each.numpy() for each in tensors], run)
+
+
+def test_every_row_of_the_table_is_proved():
+    whole_results = {name for name, parts in TABLE.items() if parts["axes"].__name__ == "of_shape_alone"}
+    assert TABLE.keys() - whole_results <= {each.values[0] for each in ROWS}

@@ -1,0 +1,198 @@
+"""Apply plans on real gloo processes, on loopback. Each rank writes what its cases came to into a folder.
+
+The ranks are forked from this process, so that PyTorch is imported, and each case planned, only once.
+"""
+
+import copy
+import json
+import multiprocessing
+import os
+import random
+import runpy
+import socket
+import sys
+import traceback
+from collections import Counter
+from datetime import timedelta
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._pytree import tree_map_only
+
+import foreshape as fs
+from foreshape.analyses.sharding.layouts import PARTIAL, WHOLE, Split, make_mesh
+from foreshape.analyses.sharding.pieces import block_conditions
+from foreshape.analyses.sharding.routes import route
+from foreshape.dims import substitute
+from foreshape.torch.sharding import applying  # noqa: F401  (once, before the fork)
+from foreshape.torch.sharding.moving import Ranks
+from foreshape.torch.sharding.replaying import Replay
+from support.pieces import piece_of
+from support.sharded_models import COLUMN_THEN_ROW, Llama, Packed, Residual, Scribbler
+
+MESHES = {2: [{"tp": 2}], 4: [{"tp": 4}, {"dp": 2, "tp": 2}, {"tp": 2, "dp": 2}]}
+KINDS = {
+    "all_reduce": "all-reduce",
+    "all_gather_into_tensor": "all-gather",
+    "reduce_scatter_tensor": "reduce-scatter",
+}
+EXAMPLE = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
+
+
+class Model:
+    def __init__(self, module, name, text, example, **sizes):
+        self.module, self.example, self.sizes = module.eval(), example, sizes
+        self.result = (
+            fs.infer(module, inputs={name: text})
+            if text
+            else fs.infer(torch.export.export(module, (example,)))
+        )
+
+
+def _models():
+    torch.manual_seed(0)
+    ids = torch.randint(70, (4, 3))
+    return {
+        "llama": Model(Llama(), "ids", "int64[batch, seq]", ids, batch=4, seq=3),
+        "exported": Model(Llama(), "ids", None, ids),
+        "residual": Model(Residual(), "x", "float32[batch, 3, 4, 4]", torch.randn(5, 3, 4, 4), batch=5),
+        "packed": Model(Packed(), "x", "float32[2, seq, 16]", torch.randn(2, 4, 16), seq=4),
+        "scribbler": Model(Scribbler(), "x", "float32[5, 6]", torch.randn(5, 6)),
+    }
+
+
+def run_plan(model, plan, device_mesh):
+    """The outputs are the unsharded ones, and the pieces and collectives those predicted. Returns the last."""
+    with torch.no_grad():
+        expected = copy.deepcopy(model.module)(model.example)
+    module, rank = plan.apply(copy.deepcopy(model.module), device_mesh), dist.get_rank()
+    run_node = Replay._run_node
+
+    def watched(replay, node, step):
+        run_node(replay, node, step)
+        for name in node.outputs if step else ():
+            predicted = [substitute(size, replay._sizes) for size in plan.piece(name, rank).dims]
+            assert list(getattr(replay._copies[name][plan[name].layout], "shape", ())) == predicted, name
+
+    Replay._run_node = watched
+    try:
+        with CommDebugMode() as seen:
+            found = module(model.example)
+    finally:
+        Replay._run_node = run_node
+    torch.testing.assert_close(
+        tree_map_only(DTensor, DTensor.full_tensor, found), expected, atol=1e-3, rtol=1e-3
+    )
+    sent = Counter({KINDS[op.__name__]: count for op, count in seen.get_comm_counts().items()})
+    # Gloo has no all-to-all, and gathers instead.
+    assert sent == Counter(each.kind.replace("all-to-all", "all-gather") for each in plan.collectives), sent
+    for name, weight in module.named_parameters():
+        assert weight.to_local().shape == plan.piece(name, rank).dims
+    return sent
+
+
+def random_splits(model, axes, seed):
+    chance, inference = random.Random(seed), model.result.inference
+    names = chance.sample(
+        [*inference.graph.inputs, *inference.graph.initializers, *inference.graph.outputs], 4
+    )
+    options = {name: ["B", *[f"S({i})" for i in range(inference.types[name].rank)]] for name in names}
+    return {name: [chance.choice(each) for _ in axes] for name, each in options.items()}
+
+
+def moves(axes, device_mesh):
+    """Between pairs of layouts, of a tensor with an axis in blocks and one that is uneven."""
+    mesh, whole = make_mesh(axes), torch.arange(16.0 * 5).reshape(16, 5).numpy()
+    ranks = Ranks(mesh, device_mesh)
+    placements = [WHOLE, PARTIAL, Split(0), Split(0, 2), Split(0, 4), Split(1)]
+    layouts = [
+        each for each in product(placements, repeat=len(axes)) if all(block_conditions((16, 5), each, mesh))
+    ]
+    pairs = [(old, new) for old in layouts for new in layouts if PARTIAL not in new]
+    for old, new in random.Random(0).sample(pairs, min(len(pairs), 60)):
+        piece = torch.tensor(piece_of(whole, old, mesh, ranks.coordinates, 0))
+        for hop in route(old, new, mesh.shape).hops:
+            piece = ranks.move(piece, whole.shape, hop)
+        assert piece.tolist() == piece_of(whole, new, mesh, ranks.coordinates, 0).tolist(), (old, new)
+
+
+def refusals(model, plan, device_mesh):
+    """The messages for calls that the plan is not for; and a DTensor is taken as an input."""
+    module, messages = plan.apply(copy.deepcopy(model.module), device_mesh), []
+    spread = distribute_tensor(model.example, device_mesh, [Shard(1)])
+    torch.testing.assert_close(module(spread), module(model.example))
+    for attempt in (
+        lambda: module(model.example[:3]),
+        lambda: module(model.example.int()),
+        lambda: plan.apply(module, device_mesh),
+        lambda: plan.apply(Packed(), device_mesh),
+        lambda: model.result.shard({"tp": 3}).apply(model.module, device_mesh),
+    ):
+        try:
+            attempt()
+        except fs.ForeshapeError as error:
+            messages.append(str(error))
+    return messages
+
+
+def _cases(models, axes):
+    batches = {"ids": "dp:S(0)", "logits": "dp:S(0)"} if "dp" in axes else {}
+    splits = {
+        ("llama", "llama"): COLUMN_THEN_ROW | batches,
+        ("exported", "exported"): COLUMN_THEN_ROW,
+        ("residual", "residual"): {"first.weight": "tp:S(0)", "second.weight": "tp:S(1)"},
+        ("packed", "packed"): {"qkv.weight": "tp:S(0, 3)", "out.weight": "tp:S(1)"},
+        ("scribbler", "scribbler"): {"linear.weight": "tp:S(1)", "x": "tp:S(0)"},
+    }
+    for seed, name in enumerate(["llama", "residual", "residual", "packed"]):
+        splits[f"random {seed}", name] = random_splits(models[name], axes, f"{seed}{axes}")
+    cases = {"moves": partial(moves, axes)}
+    for (case, name), given in splits.items():
+        at = models[name].sizes if case.startswith("random") else {}
+        cases[case] = partial(run_plan, models[name], models[name].result.shard(axes, given, at=at))
+    if axes == {"tp": 2}:
+        plan = models["llama"].result.shard(axes, {"ids": "S(0)", "logits": "S(0)"})
+        cases["refusals"] = partial(refusals, models["llama"], plan)
+    return cases
+
+
+def _rank_main(rank, size, cases, folder):
+    store = dist.FileStore(str(folder / f"store{size}"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+    found = {}
+    for axes, named in cases:
+        device_mesh = init_device_mesh("cpu", tuple(axes.values()), mesh_dim_names=tuple(axes))
+        for name, case in named.items():
+            try:
+                outcome = {"value": case(device_mesh)}
+            except Exception:
+                outcome = {"error": traceback.format_exc()}
+            found[f"{name} on {make_mesh(axes)}"] = outcome
+    runpy.run_path(str(EXAMPLE), run_name="__main__")  # it ends the group
+    (folder / f"{size}.{rank}.json").write_text(json.dumps(found))
+
+
+def main(folder: Path) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = next(
+        name for _, name in socket.if_nameindex() if name.startswith("lo")
+    )
+    torch.set_num_threads(1)
+    models = _models()
+    for size, meshes in MESHES.items():
+        cases = [(axes, _cases(models, axes)) for axes in meshes]
+        context = multiprocessing.get_context("fork")
+        ranks = [context.Process(target=_rank_main, args=(rank, size, cases, folder)) for rank in range(size)]
+        for each in ranks:
+            each.start()
+        for each in ranks:
+            each.join()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

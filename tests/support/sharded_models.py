@@ -1,0 +1,99 @@
+"""Small PyTorch models for the tests of sharding."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+COLUMN_THEN_ROW = {"*.[qkv]_proj.weight": "tp:S(0)", "*.gate_proj.weight": "tp:S(0)", "*.up_proj.weight": "tp:S(0)",
+                   "*.o_proj.weight": "tp:S(1)", "*.down_proj.weight": "tp:S(1)"}  # fmt: skip
+WIDTH, HEAD = 32, 4
+
+
+class LlamaLayer(nn.Module):
+    def __init__(self, is_fused: bool) -> None:
+        super().__init__()
+        self.is_fused, self.norm, self.post_norm = is_fused, nn.RMSNorm(WIDTH), nn.RMSNorm(WIDTH)
+        sizes = {"q": (WIDTH, WIDTH), "k": (WIDTH, 16), "v": (WIDTH, 16), "o": (WIDTH, WIDTH)}
+        for name, size in (sizes | {"gate": (WIDTH, 50), "up": (WIDTH, 50), "down": (50, WIDTH)}).items():
+            self.add_module(f"{name}_proj", nn.Linear(*size, bias=name == "down"))
+
+    def forward(self, x, angles):
+        batch, seq, _ = x.shape
+        normed = self.norm(x)
+        q, k, v = (
+            each(normed).view(batch, seq, -1, HEAD).transpose(1, 2)
+            for each in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = (t * angles.cos() + torch.cat([-t[..., 2:], t[..., :2]], -1) * angles.sin() for t in (q, k))
+        if self.is_fused:
+            mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        else:
+            k, v = (t[:, :, None].expand(-1, -1, 2, -1, -1).reshape(batch, -1, seq, HEAD) for t in (k, v))
+            scores = q @ k.transpose(2, 3) + torch.full((seq, seq), -1e9).triu(1)
+            mixed = scores.softmax(-1) @ v
+        x = x + self.o_proj(mixed.transpose(1, 2).reshape(batch, seq, WIDTH))
+        normed = self.post_norm(x)
+        return x + self.down_proj(functional.silu(self.gate_proj(normed)) * self.up_proj(normed))
+
+
+class Llama(nn.Module):
+    """Eight heads that share four; one layer spells its attention out, and the next has it fused."""
+
+    def __init__(self, layers: int = 2) -> None:
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(70, WIDTH), nn.RMSNorm(WIDTH)
+        self.layers = nn.ModuleList(LlamaLayer(is_fused=bool(i % 2)) for i in range(layers))
+        self.head = nn.Linear(WIDTH, 70, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("rates", torch.rand(HEAD))
+
+    def forward(self, ids):
+        x, angles = self.embed(ids), torch.arange(ids.shape[1])[:, None] * self.rates
+        for layer in self.layers:
+            x = layer(x, angles)
+        return {"logits": self.head(self.norm(x))}
+
+
+class Residual(nn.Module):
+    """It works in place, on sizes that no mesh divides."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.norm, self.second = (
+            nn.Conv2d(3, 5, 3, padding=1),
+            nn.BatchNorm2d(5),
+            nn.Conv2d(5, 3, 1),
+        )
+        self.head = nn.Linear(3, 7)
+
+    def forward(self, x):
+        y = self.second(self.norm(self.first(x)).relu_())
+        y += x
+        return self.head(functional.max_pool2d(y, 2).mean((2, 3))), y
+
+
+class Packed(nn.Module):
+    """One weight holds the query, the key and the value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
+
+    def forward(self, x):
+        q, k, v = (each.unflatten(-1, (4, 4)).transpose(1, 2) for each in self.qkv(x).split(16, -1))
+        return self.out(((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
+class Scribbler(nn.Module):
+    """It writes through a view and into a buffer, and has a size that data decides."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear = nn.Linear(6, 6)
+        self.register_buffer("seen", torch.zeros(6))
+
+    def forward(self, x):
+        y = self.linear(x)
+        y[:, :2] = 0
+        self.seen += y.sum(0)
+        return y * self.seen * torch.tensor([1.0, 2, 3, 4, 5, 6]), y[y > 0].repeat(2)
