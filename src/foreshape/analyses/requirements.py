@@ -42,7 +42,8 @@ def size_requirements(inference: Inference) -> list[Requirement]:
 
 def data_requirements(inference: Inference) -> list[Requirement]:
     """What it requires of unknowns. No input size decides these."""
-    return _tightest(each for each in _stated(inference) if not is_on_sizes(each.condition))
+    on_data = _tightest(each for each in _stated(inference) if not is_on_sizes(each.condition))
+    return [each for each in on_data if not entails([], each.condition)]
 
 
 def _stated(inference: Inference) -> list[Requirement]:
