@@ -140,6 +140,14 @@ def test_a_split_of_a_shape_may_stay_for_one_output():
     )
 
 
+def test_a_runtime_can_still_count_the_sizes_of_a_resize():
+    """onnxruntime does not know the rank of `e`, and will not load a Resize whose sizes it cannot count."""
+    body = "n = Shape<end = 1>(x) i = Concat<axis = 0>(n, c1) z = ConstantOfShape<value = int64[1] {0}>(i)"
+    body += " g = GatherND(x, z) e = Concat<axis = 1>(g, g) d = Shape(e) p = Gather(d, c0) q = Gather(d, c1)"
+    body += ' t = Concat<axis = 0>(p, q, c8) r = Resize(x, "", "", t) y = Add(r, e)'
+    assert folded_operators(model_of(body, opset=20)).count("Gather") == 0
+
+
 def test_dims_make_a_static_model():
     body = f"{SIZES} n = Mul(b, c8) t = Concat<axis = 0>(a, n) y = Reshape(x, t)"
     folded = fs.fold(model_of(body, outputs="float[a, n] y"), dims={"a": 3, "b": 5})

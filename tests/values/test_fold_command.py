@@ -100,3 +100,9 @@ def test_sparse_constants_stay_sparse():
     model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], sparse_value=sparse))
     folded = fs.fold(model)
     assert operators(folded.model) == ["Constant", "Neg", "Add"] and folded.verify()
+
+
+def test_a_model_in_memory_is_saved_over_a_file(tmp_path):
+    (tmp_path / "out.onnx").write_text("old")
+    fs.fold(parse("g (float[4] x) => (float[] y) { i = Identity(x) y = Neg(i) }")).save(tmp_path / "out.onnx")
+    assert operators(onnx.load(tmp_path / "out.onnx")) == ["Neg"]

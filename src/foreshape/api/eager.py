@@ -19,12 +19,17 @@ def infer_op(name: str, /, *inputs: Any, **attributes: Any) -> Any:
     An input is a Tensor, its text, a numpy array, or None if it is omitted. Beside the attributes, `opset`
     picks a version, and `outputs` says how many outputs there are. Inputs that it refuses raise ShapeError.
     """
+    return (prepared(name, attributes) if attributes else _prepared(name, None)).on(inputs)
+
+
+def prepared(name: str, attributes: dict[str, Any]) -> PreparedOp:
+    """`prepare_op`, remembered."""
     try:
         # Pickled, lists can be keys, and 1, 1.0 and True are different ones at any depth.
         spelled = pickle.dumps(attributes) if attributes else None
     except Exception as error:
         raise UsageError(f"the attributes of {name} must be plain data: {error}") from None
-    return _prepared(name, spelled).on(inputs)
+    return _prepared(name, spelled)
 
 
 def prepare_op(

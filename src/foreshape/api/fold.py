@@ -91,7 +91,7 @@ class Folded:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it whole or not at all, and copy its external data if `path` is in another folder."""
         self._progress(f"writing {path}")
-        save_model(vars(self).get("model", self._folded), self._path or "model.onnx", path)
+        save_model(vars(self).get("model", self._folded), self._path or path, path)
 
     def verify(self, *feeds: Feeds, runs: int = 3) -> list[Comparison]:
         """Compare the outputs of both models in onnxruntime, on these inputs or else at `runs` sampled sizes.

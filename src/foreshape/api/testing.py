@@ -7,7 +7,7 @@ from typing import Any, Final
 import numpy as np
 
 from foreshape.api.eager import prepare_op
-from foreshape.dims import Expr, substitute, substitute_in
+from foreshape.dims import Dim, Expr, substitute, substitute_in
 from foreshape.engine.inference import size_names
 from foreshape.errors import ShapeError, UsageError
 from foreshape.types import FLOATS, UNKNOWN_DTYPE, Tensor, parse_type
@@ -92,7 +92,7 @@ def _agree(said: Sequence[Any], real: Sequence[Tensor], sizes: dict[str, Any]) -
     """An unknown may be any size, but must be the same one wherever it stands."""
     if len(said) != len(real):
         return False
-    pairs = []
+    pairs: list[tuple[Dim, Dim]] = []
     for claim, tensor in zip(said, real):
         if claim.dtype not in (UNKNOWN_DTYPE, tensor.dtype):
             return False

@@ -47,11 +47,11 @@ class _Open(NamedTuple):
 class PreparedOp:
     """An operator with its attributes fixed. Call it on types, their text, or numpy arrays."""
 
-    __slots__ = ("_call", "_kernel", "_needs")
+    __slots__ = ("_kernel", "_needs", "call")
 
     def __init__(self, call: Call) -> None:
         assert call.operator is not None
-        self._call = call
+        self.call = call
         self._needs: Container[int] = _EVERY_POSITION if call.operator.needs == "all" else call.operator.needs
         self._kernel = None if call.operator.random else call.operator.kernel
 
@@ -65,33 +65,33 @@ class PreparedOp:
         position = 0  # counted by hand: `enumerate` would add a tenth to a hit
         for each in inputs:
             if type(each) is not Tensor or ((each.value or each.span) and position not in self._needs):
-                inputs = self._types(inputs)
+                inputs = self.types_of(inputs)
                 break
             position += 1  # noqa: SIM113
-        answer = _lookup(self._call, *inputs)
+        answer = _lookup(self.call, *inputs)
         return _unpacked(answer.renewed()) if type(answer) is _Open else answer
 
     def by_rule(self, *inputs: Any) -> Sequence[Type]:
         """What the rule alone says of each output. Inside another rule, its checks join that rule's run."""
-        types = self._types(inputs)
+        types = self.types_of(inputs)
         if run := active():
-            return _apply(self._call, _introduced(self._call, types, run))
-        answer = _lookup(self._call, *types)
+            return _apply(self.call, _introduced(self.call, types, run))
+        answer = _lookup(self.call, *types)
         return answer.renewed() if type(answer) is _Open else answer if type(answer) is tuple else (answer,)
 
     def requirements(self, *inputs: Any) -> tuple[Requirement, ...]:
         """The checks that these inputs leave undecided."""
-        answer = _lookup(self._call, *self._types(inputs))
+        answer = _lookup(self.call, *self.types_of(inputs))
         return answer.requirements if type(answer) is _Open else ()
 
     def assumptions(self, *inputs: Any) -> tuple[Assumption, ...]:
-        answer = _lookup(self._call, *self._types(inputs))
+        answer = _lookup(self.call, *self.types_of(inputs))
         return answer.assumptions if type(answer) is _Open else ()
 
     def __repr__(self) -> str:
-        return f"<prepared {self._call.title}>"
+        return f"<prepared {self.call.title}>"
 
-    def _types(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def types_of(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """With the needed values, and no others."""
         needs, types = self._needs, []
         for position, each in enumerate(inputs):
@@ -109,7 +109,7 @@ class PreparedOp:
         if self._kernel is None or not all(map(_is_known, inputs)):
             return outputs
         arrays = [to_array(each) if type(each) is Tensor else each for each in inputs]
-        return _run_kernel(self._call, arrays, outputs)
+        return _run_kernel(self.call, arrays, outputs)
 
 
 def _type_of(given: Any, is_needed: bool) -> Type | None:

@@ -27,7 +27,7 @@ _IMAGE_FORMATS: Final = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP"
 _FAITHFUL: Final = frozenset({
     "Abs", "Acos", "Acosh", "Add", "And", "ArgMax", "ArgMin", "Asin", "Asinh", "Atan", "Atanh", "BitShift",
     "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Cast", "CastLike", "Ceil", "Clip", "Compress",
-    "Concat", "ConstantOfShape", "Cos", "Cosh", "CumSum", "DepthToSpace", "Div", "Einsum", "Equal", "Erf",
+    "Concat", "ConstantOfShape", "Cos", "Cosh", "CumSum", "DepthToSpace", "Div", "Einsum", "Equal",
     "Exp", "Expand", "EyeLike", "Flatten", "Floor", "Gather", "GatherElements", "GatherND", "Gemm", "Greater",
     "GreaterOrEqual", "Identity", "ImageDecoder", "IsInf", "IsNaN", "Less", "LessOrEqual", "Log", "MatMul",
     "Max", "Min", "Mod", "Mul", "Neg", "NonMaxSuppression", "NonZero", "Not", "Or", "Pad", "Pow", "Range",
@@ -50,7 +50,7 @@ def cpu_kernels(node: Node, inputs: Arrays) -> Arrays | None:
 
 def reference_evaluator(node: Node, inputs: Arrays) -> Arrays | None:
     model = _model_of(node, inputs) if node.call.name in _FAITHFUL else None
-    if model is None or _overflows(node, inputs):
+    if model is None or _overflows(node, inputs) or _casts_text(node, inputs):
         return None
     try:
         from onnx.reference import ReferenceEvaluator
@@ -107,6 +107,13 @@ def _overflows(node: Node, inputs: Arrays) -> bool:
     if node.call.name not in ("Div", "Mod") or inputs[0].dtype.kind != "i":
         return False
     return bool((inputs[0] == np.iinfo(inputs[0].dtype).min).any() and (inputs[1] == -1).any())
+
+
+def _casts_text(node: Node, inputs: Arrays) -> bool:
+    """The two back ends spell numbers differently."""
+    return node.call.name.startswith("Cast") and (
+        node.call.attributes.get("to") == TensorProto.STRING or any(each.dtype.hasobject for each in inputs)
+    )
 
 
 def _starts_empty(inputs: Arrays) -> bool:

@@ -49,7 +49,10 @@ def compare(
     def run_each(model: ModelProto, role: str, numbers: Sequence[int]) -> dict[int, _Outputs | Refusal]:
         progress(f"loading the {role} model in onnxruntime")
         retyped = {name: inference.graph.inputs[name] for name in given.inputs if role == "original"}
-        session = Session(_seeded(with_weights(model)), folder=given.folder, inputs=retyped)
+        try:
+            session = Session(_seeded(with_weights(model)), folder=given.folder, inputs=retyped)
+        except Refusal as refusal:
+            raise ModelError(f"cannot verify, as the {role} model does not load: {refusal}") from None
         found: dict[int, _Outputs | Refusal] = {}
         for number in numbers:
             progress(f"running the {role} model at {sizes[number]}")

@@ -9,6 +9,7 @@ from typing import Any
 from onnx import ModelProto
 
 from foreshape.collector import without_collecting
+from foreshape.dims import simplify
 from foreshape.engine.inference import Inference, infer_graph, override_inputs
 from foreshape.graph import Node
 from foreshape.onnx.fold.branches import inline_branches, skip_idle_loop
@@ -54,6 +55,7 @@ def fold_in_place(model: ModelProto, given: Given, growth: int, progress: Progre
     draft = Draft(inference.graph, inference.types, Shared(names, opset, inference.bodies))
     progress("folding")
     with inference.run:
+        draft.types.update({name: draft.types[name].map(simplify) for name in draft.given})
         _run_passes(draft, Budget(growth), progress)
     write_back(draft, is_main=True)
     declare_inputs(model.graph, inference, given.inputs)

@@ -6,6 +6,7 @@ from typing import Any
 from onnx import TensorProto, numpy_helper
 
 from foreshape.graph import Node
+from foreshape.onnx.fold.declarations import declare_sizes
 from foreshape.onnx.fold.draft import Draft
 from foreshape.onnx.fold.scopes import rename, subgraphs
 
@@ -27,6 +28,7 @@ def write_back(draft: Draft, *, is_main: bool) -> None:
         live.update(each.value for each in note.quant_parameter_tensor_names)
     _keep(proto.initializer, live)
     _keep(proto.value_info, live)
+    declare_sizes(draft)
     for index in reversed(range(len(proto.sparse_initializer))):
         if proto.sparse_initializer[index].values.name not in live:
             del proto.sparse_initializer[index]
