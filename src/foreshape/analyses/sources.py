@@ -4,7 +4,7 @@ The walk records none of this. Formulas tell by their symbols; for a number, the
 marker in place of each size, and the markers that come out are its sources.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Sources:
         self._simplify = inference.run.facts.simplify
         self._type_of = cache(self._valued)
         self._sources = cache(self._find)  # repeated layers are looked into once
+        self._run_marked = cache(_run_marked)
 
     def size_at(self, place: Place) -> Dim:
         return self._simplify(_sizes(self._type_of(place.tensor), place.is_element)[place.position])
@@ -67,20 +68,26 @@ class Sources:
             for position, each in enumerate(_sizes(tensor, is_element))
         }
         if isinstance(size, int):
-            found = _marks(call, made, inputs)
+            found = self._marks(call, made, inputs)
             return [mark for mark in found if given[mark] == size][:1] or found
         found = [mark for mark, each in given.items() if not size.symbols.isdisjoint(symbols_of(each))]
-        return [mark for mark in found if given[mark] == size][:1] or _marks(call, made, inputs) or found
+        return [mark for mark in found if given[mark] == size][:1] or self._marks(call, made, inputs) or found
 
+    def _marks(self, call: Call, made: _Mark, inputs: tuple[Type | None, ...]) -> list[_Mark]:
+        """Shapes are marked all at once. Values go one input at a time, since an axis must stay a number."""
+        if call.operator is None or call.bodies:
+            return []
 
-def _marks(call: Call, made: _Mark, inputs: Sequence[Type | None]) -> list[_Mark]:
-    """Shapes are marked all at once. Values go one input at a time, since an axis must stay a number."""
-    if call.operator is None or call.bodies:
-        return []
-    valued = [i for i, each in enumerate(inputs) if _sizes(each, True)]
-    trials = [{i: True} for i in valued] + [{i: False for i in range(len(inputs)) if i not in valued}]
-    found = [each for trial in trials for each in _try(call, made, inputs, trial)]
-    return found or _try(call, made, inputs, dict.fromkeys(range(len(inputs)), False))
+        def reaching(operands: Iterable[int], is_element: bool) -> list[_Mark]:
+            markers, outputs = self._run_marked(call, inputs, tuple(operands), is_element)
+            outcome = _sizes(outputs[made.operand], made.is_element) if outputs else ()
+            symbols = symbols_of(outcome[made.position]) if made.position < len(outcome) else ()
+            return [source for marker, source in markers.items() if marker.atom in symbols]
+
+        valued = [i for i, each in enumerate(inputs) if _sizes(each, True)]
+        found = [each for i in valued for each in reaching([i], True)]
+        found += reaching((i for i in range(len(inputs)) if i not in valued), False)
+        return found or reaching(range(len(inputs)), False)
 
 
 def _sizes(each: Type | None, elements: bool) -> Sequence[Dim]:
@@ -93,11 +100,13 @@ def _sizes(each: Type | None, elements: bool) -> Sequence[Dim]:
     )
 
 
-def _try(call: Call, made: _Mark, inputs: Sequence[Type | None], marking: dict[int, bool]) -> list[_Mark]:
-    """`marking` says of each input to mark whether that is its elements, or its shape."""
+def _run_marked(
+    call: Call, inputs: Sequence[Type | None], operands: Sequence[int], is_element: bool
+) -> tuple[dict[Expr, _Mark], Sequence[Type]]:
+    """The markers put for the elements or shapes of some inputs, and the outputs if the rule gives any."""
     markers: dict[Expr, _Mark] = {}
 
-    def mark(operand: int, sizes: Sequence[Dim], is_element: bool) -> Iterator[Dim]:
+    def mark(operand: int, sizes: Sequence[Dim]) -> Iterator[Dim]:
         for position, size in enumerate(sizes):
             if is_element and isinstance(size, int) and size <= 0:  # such as -1 for "what is left"
                 yield size
@@ -106,17 +115,14 @@ def _try(call: Call, made: _Mark, inputs: Sequence[Type | None], marking: dict[i
                 yield marker
 
     marked = list(inputs)
-    for i, is_element in marking.items():
+    for i in operands:
         each = inputs[i]
         if isinstance(each, Tensor) and each.shape is not None:
-            sizes = mark(i, _sizes(each, is_element), is_element)
+            sizes = mark(i, _sizes(each, is_element))
             marked[i] = Tensor(each.dtype, each.shape, sizes) if is_element else Tensor(each.dtype, sizes)
     with Run() as run:
         run.declare(markers)
         try:
-            output = apply_rule(call, marked)[made.operand]
+            return markers, apply_rule(call, marked)
         except ForeshapeError:
-            return []
-    outcome = _sizes(output, made.is_element)[made.position : made.position + 1]
-    symbols = {each.expr for size in outcome for each in symbols_of(size)}
-    return [source for marker, source in markers.items() if marker in symbols]
+            return markers, ()
