@@ -3,7 +3,6 @@
 import resource
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from benchmarks.support import cpu_time, in_fresh_process, print_table
 
 CALLS = 2000
 REPEATS = 7
+PADS, STRIDES = [1, 1, 1, 1], [2, 2]
 TARGET = np.array([-1, 16], np.int64)
 
 
@@ -22,13 +22,19 @@ class Case(NamedTuple):
     name: str
     shapes: Callable[[int], list[tuple[int, ...]]]  # of the float inputs, from a size that varies
     attributes: dict[str, Any]
+    by_name: Callable[..., object]  # the call as a user writes it
 
 
 CASES = [
-    Case("Add", lambda n: [(n, 8, 64), (64,)], {}),
-    Case("MatMul", lambda n: [(n, 8, 64), (64, 32)], {}),
-    Case("Conv", lambda n: [(n, 3, 32, 32), (8, 3, 3, 3)], {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
-    Case("Reshape", lambda n: [(n, 8, 64)], {}),
+    Case("Add", lambda n: [(n, 8, 64), (64,)], {}, lambda a, b: fs.infer_op("Add", a, b)),
+    Case("MatMul", lambda n: [(n, 8, 64), (64, 32)], {}, lambda a, b: fs.infer_op("MatMul", a, b)),
+    Case(
+        "Conv",
+        lambda n: [(n, 3, 32, 32), (8, 3, 3, 3)],
+        {"pads": PADS, "strides": STRIDES},
+        lambda x, w: fs.infer_op("Conv", x, w, pads=PADS, strides=STRIDES),
+    ),
+    Case("Reshape", lambda n: [(n, 8, 64)], {}, lambda x, target: fs.infer_op("Reshape", x, target)),
 ]
 
 
@@ -62,7 +68,6 @@ def _row(case: Case) -> list[float]:
     """Microseconds a call. The four take turns, so that a busy moment does not fall on one alone."""
     distinct = [_our_inputs(case, size) for size in range(2, CALLS + 2)]
     theirs = [_their_arguments(case, size) for size in range(2, CALLS + 2)]
-    by_name = partial(fs.infer_op, case.name, **case.attributes)
     prepared = fs.prepare_op(case.name, **case.attributes)
     times = []
     for _ in range(REPEATS):
@@ -70,8 +75,8 @@ def _row(case: Case) -> list[float]:
         _each(prepared, distinct)  # fills its cache
         warm = cpu_time(lambda: _each(prepared, distinct))
         fs.clear_caches()
-        miss = cpu_time(lambda: _each(by_name, distinct))
-        hit = cpu_time(lambda: _each(by_name, distinct))
+        miss = cpu_time(lambda: _each(case.by_name, distinct))
+        hit = cpu_time(lambda: _each(case.by_name, distinct))
         times.append((cpu_time(lambda: _each(infer_node_outputs, theirs)), hit, warm, miss))
     return [min(column) / CALLS * 1e6 for column in zip(*times)]
 
