@@ -29,8 +29,12 @@ def _rows() -> Iterator[Sequence[object]]:
     for name, path in exported_models().items():
         export = EXPORTS[name]
         module = Flat(BUILDERS[name.rpartition("-")[0]](), list(export.inputs)).eval()
-        if hasattr(module.model, "pooler"):  # its result is not an output, so the export leaves it out
+        if name.startswith(
+            ("bert", "roberta", "vit")
+        ):  # the export leaves out the pooler, which it does not use
             module.model.pooler = None
+        if name.startswith("wav2vec2"):  # in training it would mask frames and skip layers by chance
+            module.model.config.apply_spec_augment, module.model.config.layerdrop = False, 0
         types = {input_name: fs.Tensor(*each) for input_name, each in export.inputs.items()}
         sizes = [export.sizes, {size: LARGER.get(size, number) for size, number in export.sizes.items()}]
         examples = [tuple(map(torch.from_numpy, feeds(name, each).values())) for each in sizes]

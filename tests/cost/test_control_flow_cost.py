@@ -1,12 +1,13 @@
 """A model with bodies costs what the same steps cost when they are written out."""
 
 import pytest
+from support.small_models import model
 
 import foreshape as fs
 from foreshape.dims import substitute
-from support.small_models import model
 
-SQUARE = '<domain: "acme", opset_import: ["" : 23]> Square (a) => (b) { t = Transpose(a)  m = MatMul(a, t)  b = Relu(m) }'
+SQUARE = """<domain: "acme", opset_import: ["" : 23]>
+    Square (a) => (b) { t = Transpose(a)  m = MatMul(a, t)  b = Relu(m) }"""
 BRANCHES = """y = If(c) <
     then_branch = a () => (float[] big) { h = MatMul(x, w)  big = MatMul(h, w) },
     else_branch = b () => (float[] small) { small = MatMul(x, w) }>"""
@@ -23,7 +24,8 @@ def test_each_call_of_a_function_has_its_own_sizes():
     head = "g (float[n,4] x, float[3,m] z) => (float[] p, float[] q)"
     called = cost_of(f"{head} {{ p = acme.Square(x)  q = acme.Square(z) }}\n{SQUARE}")
     written = cost_of(
-        f"{head} {{ t = Transpose(x)  m = MatMul(x, t)  p = Relu(m)  u = Transpose(z)  k = MatMul(z, u)  q = Relu(k) }}"
+        f"{head} {{ t = Transpose(x)  m = MatMul(x, t)  p = Relu(m)"
+        "  u = Transpose(z)  k = MatMul(z, u)  q = Relu(k) }"
     )
     assert called.by_operator == written.by_operator
     assert called.peak_bytes == written.peak_bytes
@@ -31,7 +33,8 @@ def test_each_call_of_a_function_has_its_own_sizes():
 
 def test_a_branch_on_sizes_is_a_formula():
     cost = cost_of(
-        f"g (float[n,4] x) => (float[] y) <int64 five = {{5}}> {{ k = Size(x)  c = Greater(k, five)  {BRANCHES} }}"
+        f"g (float[n,4] x) => (float[] y) <int64 five = {{5}}>"
+        f"{{ k = Size(x)  c = Greater(k, five)  {BRANCHES} }}"
     )
     assert [substitute(cost.flops, {"n": n}) for n in (1, 2)] == [32, 128]
     assert [substitute(cost.peak_bytes, {"n": n}) for n in (1, 2)] == [72 + 2 * 16, 72 + 3 * 32]
@@ -62,7 +65,8 @@ def test_turns_that_data_decides_stay_in_the_formula():
 def test_a_body_that_grows_is_summed_over_its_turns(turns):
     cost = cost_of(f"""g (float[2,4] x, float[t] steps) => (float[] y) {{ {COUNT}
         y = Loop(n, , x) <body = turn (int64 i, bool on, float[] h) => (bool more, float[] next) {{
-            more = Identity(on)  f = Transpose(h)  scores = MatMul(h, f)  next = Concat<axis=0>(h, x) }}> }}""")
+            more = Identity(on)  f = Transpose(h)  scores = MatMul(h, f)
+            next = Concat<axis=0>(h, x) }}> }}""")
     rows = [2 + 2 * turn for turn in range(turns)]
     assert substitute(cost.flops, {"t": turns}) == sum(2 * n * n * 4 for n in rows)
     assert not turns or substitute(cost.peak_bytes, {"t": turns}) >= 4 * rows[-1] ** 2
@@ -85,7 +89,8 @@ def test_a_scan_runs_once_for_each_row():
 
 
 def test_functions_that_unroll_without_end_are_refused():
-    define = '<domain: "acme", opset_import: ["" : 23, "acme" : 1]> F{} (a) => (c) {{ b = {call}(a)  c = {call}(b) }}'
+    define = """<domain: "acme", opset_import: ["" : 23, "acme" : 1]>
+        F{} (a) => (c) {{ b = {call}(a)  c = {call}(b) }}"""
     functions = [define.format(i, call=f"acme.F{i - 1}" if i else "Relu") for i in range(22)]
     with pytest.raises(fs.UsageError, match="past the limit"):
         cost_of("g (float[2] x) => (float[] y) { y = acme.F21(x) }\n" + "\n".join(functions))

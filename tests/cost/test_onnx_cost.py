@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.real_cost import real_flops
+from support.small_models import model, scratch_registry
 from torch.nn import functional
 
 import foreshape as fs
 from foreshape.dims import substitute
-from support.real_cost import real_flops
-from support.small_models import model, scratch_registry
 
 DECODER = Path(__file__).parents[2] / "examples" / "decoder.onnxtxt"
 ones = torch.ones
@@ -46,13 +46,15 @@ def cost_of(text, **weights):
             lambda: functional.conv_transpose1d(ones(2, 4, 5), ones(4, 3, 2), stride=2, groups=2),
         ),
         (
-            "float[5,2,3] x, float[2,12,3] w, float[2,12,4] r", 'GRU<direction="bidirectional", hidden_size=4>(x, w, r)',
+            "float[5,2,3] x, float[2,12,3] w, float[2,12,4] r",
+            'GRU<direction="bidirectional", hidden_size=4>(x, w, r)',
             lambda: torch.nn.GRU(3, 4, bidirectional=True)(ones(5, 2, 3)),
         ),
         ("float[2,4,3,8] q, float[2,2,5,8] k", "Attention(q, k, k)", attention((2, 4, 3, 8), (2, 2, 5, 8))),
         (
             "float[2,3,32] q, float[2,3,16] k, float[2,2,4,8] p",
-            "Attention<q_num_heads=4, kv_num_heads=2>(q, k, k, , p, p)", attention((2, 4, 3, 8), (2, 2, 7, 8)),
+            "Attention<q_num_heads=4, kv_num_heads=2>(q, k, k, , p, p)",
+            attention((2, 4, 3, 8), (2, 2, 7, 8)),
         ),
         (
             "float[2,3,32] q, float[2,5,32] k", "com.microsoft.MultiHeadAttention<num_heads=4>(q, k, k)",
@@ -64,7 +66,8 @@ def cost_of(text, **weights):
         ),
         (
             "float[2,3,32] a, uint8[7,1,16] b, float[7] s",
-            "com.microsoft.MatMulNBits<K=32, N=7, bits=4, block_size=32>(a, b, s)", lambda: ones(6, 32) @ ones(32, 7),
+            "com.microsoft.MatMulNBits<K=32, N=7, bits=4, block_size=32>(a, b, s)",
+            lambda: ones(6, 32) @ ones(32, 7),
         ),
         (
             "float[2,4,3] a, float[2,4,5] b", "com.microsoft.FusedMatMul<transA=1>(a, b)",
@@ -87,7 +90,8 @@ def test_other_arithmetic_weights_and_traffic_are_counted_apart():
 
 def test_views_cost_nothing_and_keep_their_storage_alive():
     cost = cost_of(
-        "g (float[100] x) => (float[] y) { a = Relu(x)  v = Flatten(a)  b = Neg(x)  c = Neg(b)  y = Identity(v) }"
+        "g (float[100] x) => (float[] y)"
+        "{ a = Relu(x)  v = Flatten(a)  b = Neg(x)  c = Neg(b)  y = Identity(v) }"
     )
     assert cost.peak_bytes == 4 * 400  # x, a, b and c
     assert cost.by_operator["Flatten"].moved_bytes == 0

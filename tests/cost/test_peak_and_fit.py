@@ -5,13 +5,13 @@ import random
 from pathlib import Path
 
 import pytest
+from support.small_models import model
 
 import foreshape as fs
 from foreshape.analyses.cost.envelope import contenders
 from foreshape.analyses.cost.units import format_bytes, parse_bytes
 from foreshape.dims import Run, at_least, parse_dim, substitute
 from foreshape.dims.expr import terms_of
-from support.small_models import model
 
 DECODER = Path(__file__).parents[2] / "examples" / "decoder.onnxtxt"
 TERMS = ["1", "a", "b", "a*b", "a*a", "(a + 1) // 2", "min(a, 3)", "(b - 2) // 2"]

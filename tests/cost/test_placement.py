@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import pytest
+from support.small_models import model, scratch_registry
 
 import foreshape as fs
-from support.small_models import model, scratch_registry
 
 DECODER = Path(__file__).parents[2] / "examples" / "decoder.onnxtxt"
 
@@ -77,7 +77,8 @@ def test_a_size_in_arithmetic_on_the_device_is_copied():
 
 def test_a_branch_on_data_syncs():
     placement = place("""g (float[1] x) => (float[] y) { c = IsNaN(x)  y = If(c) <
-        then_branch = a () => (float[] p) { p = Neg(x) }, else_branch = b () => (float[] q) { q = Abs(x) }> }""")
+        then_branch = a () => (float[] p) { p = Neg(x) },
+        else_branch = b () => (float[] q) { q = Abs(x) }> }""")
     assert (synced(placement), placement.devices["y"], placement.devices["y > p"]) == (["If"], "cuda", "cuda")
 
 
@@ -135,8 +136,12 @@ def test_a_users_operator_whose_size_is_data_syncs():
 
 @pytest.mark.parametrize(
     ("target", "pins", "message"),
-    [("cdua", {}, "'cdua' is not a device"), ("cuda", {"Rellu": "cpu"}, "did you mean 'Relu'"), ("cuda", {"x": 0}, "'0' is not")],
-)  # fmt: skip
+    [
+        ("cdua", {}, "'cdua' is not a device"),
+        ("cuda", {"Rellu": "cpu"}, "did you mean 'Relu'"),
+        ("cuda", {"x": 0}, "'0' is not"),
+    ],
+)
 def test_a_mistyped_name_is_refused(target, pins, message):
     with pytest.raises(fs.UsageError, match=message):
         place("g (float[n] x) => (float[] y) { y = Relu(x) }", target, **pins)

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from support.real_cost import inference_peak, real_flops, training_peak
+from support.small_models import scratch_registry
 from torch import nn
 from torch.nn import functional
 
 import foreshape as fs
 from foreshape.dims import substitute
 from foreshape.torch import dry_run
-from support.real_cost import inference_peak, real_flops, training_peak
-from support.small_models import scratch_registry
 
 
 class Attention(nn.Module):

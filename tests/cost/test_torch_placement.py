@@ -108,6 +108,12 @@ def test_a_module_on_the_cpu_is_placed_as_if_it_were_moved():
     assert ("x", "cpu", "cuda:1") in [each[:3] for each in pinned.copies]
 
 
+def test_an_optimiser_counts_its_steps_on_the_host():
+    placement = fs.infer(torch.nn.Linear(4, 4), inputs=["float32[2, 4]"], train="adam").place()
+    assert (placement.copies, placement.syncs) == ([], [])
+    assert placement.capturable is False  # as PyTorch has it, unless the optimiser is told `capturable`
+
+
 def test_sizes_in_an_exported_program_are_passed_by_value():
     class Sized(torch.nn.Module):
         def forward(self, x):
@@ -116,4 +122,4 @@ def test_sizes_in_an_exported_program_are_passed_by_value():
     program = torch.export.export(Sized(), (torch.ones(3, 4),), dynamic_shapes=({0: torch.export.Dim("n")},))
     placement = fs.infer(program).place()
     assert (placement.copies, placement.syncs, placement.capturable) == ([], [], True)
-    assert placement.devices["sym_size_int_1"] == "cpu"
+    assert {each.device for each in placement.nodes if "sym_size" in each.node.call.name} == {"cpu"}

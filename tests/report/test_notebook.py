@@ -1,7 +1,8 @@
 """A result as a table in a notebook."""
 
-import foreshape as fs
 from support.small_models import model
+
+import foreshape as fs
 
 
 def test_it_shows_types_and_requirements_with_names_as_text():

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import onnx
 import pytest
+from support.small_models import model
 
 import foreshape as fs
 from foreshape.dims import Run, parse_conditions, parse_dim, substitute, substitute_in
 from foreshape.report.formulas import Formulas
-from support.small_models import model
 
 DECODER = Path(__file__).parents[2] / "examples" / "decoder.onnxtxt"
 MARKUP = '</script><img src=x onerror="window.ran=1"><!--<script>$data\u2028&amp;'
@@ -69,6 +69,8 @@ def test_typing_sizes_updates_numbers_and_requirements(show):
     assert titles[0].startswith(f"{cost.flops:,} = ")
     assert titles[-1].startswith(f"{cost.peak_bytes:,} = ")
     assert page.evaluate("plot.totals[plot.peakStep]") == cost.peak_bytes
+    page.click("#legend button:has-text('weights')")
+    assert page.evaluate("plot.totals[plot.peakStep]") == cost.peak_bytes - cost.weight_bytes
     assert "[2, 2, 1007, 8]" in page.inner_text("#ends")
     assert page.inner_text("#verdict") == "Requirements met"
     type_sizes(page, past=2042)

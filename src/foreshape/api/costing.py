@@ -8,6 +8,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from foreshape.collector import without_collecting
 from foreshape.dims import substitute
 from foreshape.engine.inference import Inference, size_names
 from foreshape.errors import UsageError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from foreshape.analyses.sharding.plans import ShardPlan
 
 
+@without_collecting
 def schedule_of(inference: Inference) -> Schedule:
     """With the costs of the dialect that read the graph."""
     from foreshape.analyses.schedule import Schedule
@@ -40,12 +42,14 @@ class Costing:
         """The nodes in the order that they run, with bodies in their places."""
         return schedule_of(self.inference)
 
+    @without_collecting
     def cost(self) -> Cost:
         """FLOPs, bytes and peak memory: in all, by operator and by module."""
         from foreshape.analyses.cost import Cost
 
         return Cost(self.schedule)
 
+    @without_collecting
     def place(self, target: str = "cuda", pins: Mapping[str, str] | None = None) -> Placement:
         """Where each tensor lies and each operator runs, with every copy and every forced sync.
 
@@ -62,7 +66,7 @@ class Costing:
         plan: ShardPlan | None = None,
         title: str = "Model",
     ) -> str:
-        """One self-contained HTML page about the model and its sharding plan. It is written to `path`, if given."""
+        """One self-contained HTML page, with any sharding plan. It is written to `path`, if that is given."""
         # By name, since the report lies above this layer.
         write = import_module("foreshape.report.writing").write_report
         sizes = self.inference.sizes

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 )  # fmt: skip
 @click.option("--all", "whole", is_flag=True, help="List the device of every tensor, and its node's stream.")
 def command(request: Request, target: str, pins: Sequence[str], whole: bool) -> None:
-    """Show where MODEL's tensors lie, every copy and forced sync, and what would stop a CUDA graph capture."""
+    """Show where MODEL's tensors lie, every copy and forced sync, and what stops a CUDA graph capture."""
     pinned = parse_pairs(pins, "--pin", "mask=cpu")
     result = request.infer()
     placement = result.place(target, pinned)
@@ -101,7 +101,7 @@ def _named(node: Node | None) -> str:
 
 def _record(placement: Placement) -> dict[str, Any]:
     def flat(each: Any) -> dict[str, Any]:
-        return each._asdict() | records.of_node(each.node)
+        return {**each._asdict(), **records.of_node(each.node)}
 
     return {
         "target": placement.target,

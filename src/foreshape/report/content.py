@@ -161,7 +161,7 @@ class Content:
         return {
             "bytes": list(map(self._formulas.add, liveness.sizes.values())),
             "births": list(liveness.births.values()),
-            "deaths": [max(liveness.deaths[name], birth + 1) for name, birth in liveness.births.items()],
+            "deaths": list(liveness.deaths.values()),
             "kinds": [words[kinds.get(name, ACTIVATIONS)] for name in liveness.births],
             "words": list(words),
         }

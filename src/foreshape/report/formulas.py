@@ -1,4 +1,4 @@
-"""Formulas as data, which the page works out without parsing any text. Numbers are text, so none is rounded."""
+"""Formulas as data, which the page works out without running any text. Numbers are digits, never floats."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -19,7 +19,7 @@ def to_html(inference: Inference) -> str:
         for role, names in (("input", graph.inputs), ("output", graph.outputs))
         for name in names
     ]
-    conditions = [("requires", each) for each in size_requirements(inference)]
+    conditions: list[tuple[str, object]] = [("requires", each) for each in size_requirements(inference)]
     conditions += [("guard", each) for each in inference.guards] + [
         ("fault", each) for each in inference.faults
     ]

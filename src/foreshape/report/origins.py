@@ -11,7 +11,7 @@ MAX_SOURCES: Final = 8
 
 
 class Origins:
-    """A step is where a size first stands. A formula has one step in all; a number has one for each making."""
+    """A step is where a size first stands. A formula has one step in all; a number, one for each making."""
 
     def __init__(self, inference: Inference) -> None:
         self.steps: list[tuple[Dim, Place, list[int]]] = []  # each with the steps that it comes from

@@ -11,6 +11,7 @@ from foreshape.analyses.cost import Cost
 from foreshape.analyses.unknowns import exact_count
 from foreshape.api.costing import schedule_of
 from foreshape.atomic import write_atomically
+from foreshape.collector import without_collecting
 from foreshape.dims import substitute_in
 from foreshape.engine.inference import Inference
 from foreshape.errors import ForeshapeError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from foreshape.analyses.sharding.plans import ShardPlan
 
 
+@without_collecting
 def write_report(
     inference: Inference,
     unbind: Callable[[], Inference],

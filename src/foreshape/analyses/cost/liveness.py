@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from foreshape.analyses.cost.envelope import contenders
 from foreshape.analyses.schedule import UNCOUNTED, Schedule, bytes_of, total
 from foreshape.analyses.schedule.amounts import counted_part, is_counted
-from foreshape.dims import Dim, Expr
+from foreshape.dims import Dim
 from foreshape.dims.expr import MAX, Terms, from_terms, terms_of
 from foreshape.dims.forms import extreme
 
@@ -32,6 +34,26 @@ class Peak(NamedTuple):
         return highest if self.is_counted else highest + UNCOUNTED
 
 
+class _Packing:
+    """A formula as one integer, with a field for each coefficient. Adding integers then adds formulas."""
+
+    def __init__(self, formulas: list[Dim], most_added: int) -> None:
+        every = list(map(terms_of, formulas))
+        largest = max((abs(factor) for terms in every for factor in terms.values()), default=0)
+        self._width = (largest * most_added).bit_length() + 1
+        monomials = dict.fromkeys(monomial for terms in every for monomial in terms)
+        self._shifts = {monomial: i * self._width for i, monomial in enumerate(monomials)}
+        self._half = 1 << self._width - 1
+        self._bias = sum(self._half << shift for shift in self._shifts.values())  # so that no field borrows
+
+    def pack(self, formula: Dim) -> int:
+        return sum(factor << self._shifts[monomial] for monomial, factor in terms_of(formula).items())
+
+    def unpack(self, packed: int) -> Terms:
+        packed, half = packed + self._bias, self._half
+        return {monomial: (packed >> shift & 2 * half - 1) - half for monomial, shift in self._shifts.items()}
+
+
 class Liveness:
     """A storage goes by the name of the tensor that first holds it.
 
@@ -45,7 +67,7 @@ class Liveness:
         graph, end = schedule.inference.graph, len(schedule.nodes)
         self.storages: Mapping[str, str] = graph.memory.storages if graph.memory else self._find_views()
         storages = self.storages
-        held = [name for name in (*schedule.constants, *graph.inputs) if name not in storages]
+        held = [storages.get(name, name) for name in (*schedule.constants, *graph.inputs)]
         self.births = dict.fromkeys(held, 0)  # the first position at which each storage is alive
         for position, node in enumerate(schedule.nodes):
             for name in node.outputs:
@@ -53,7 +75,8 @@ class Liveness:
                     self.births.setdefault(name, position)
         self.deaths = dict.fromkeys(self.births, end + 1)  # the first position at which it no longer is
         if graph.memory:
-            self.deaths.update(item for item in graph.memory.releases.items() if item[0] in self.births)
+            releases = (item for item in graph.memory.releases.items() if item[0] in self.births)
+            self.deaths.update({name: max(ran, self.births[name] + 1) for name, ran in releases})
         else:
             self._end_after_last_uses({*held, *[storages.get(name, name) for name in graph.outputs]})
 
@@ -88,35 +111,33 @@ class Liveness:
     def peak(self, sizes: Mapping[str, Dim] | None = None) -> Peak:
         """`sizes` are the bytes of each storage, if not the whole tensor's: see `measure`."""
         sizes = self.sizes if sizes is None else sizes
-        counted = {size: counted_part(size) for size in set(sizes.values())}
-        # Memory is highest just before a release that follows an allocation.
-        changes: dict[int, list[tuple[int, Dim]]] = {}
+        counted = {size: counted_part(size) for size in dict.fromkeys(sizes.values())}
+        packing = _Packing(list(counted.values()), len(sizes))
+        packed = {size: packing.pack(part) for size, part in counted.items()}
+        changes, deaths = [0] * (len(self.schedule.nodes) + 2), self.deaths
         for name, birth in self.births.items():
-            size = counted[sizes[name]]
-            changes.setdefault(2 * birth, []).append((1, size))
-            changes.setdefault(2 * max(self.deaths[name], birth + 1) - 1, []).append((-1, size))
-        live: Terms = {(): 0}
-        highs: dict[int, Terms] = {0: {}}
-        rose_at = None
-        for time in sorted(changes):
-            if time % 2 and rose_at is not None:
-                highs[rose_at] = live.copy()
-            rose_at = None if time % 2 else time // 2
-            for sign, size in changes[time]:
-                live[()] += sign * (size.constant if isinstance(size, Expr) else size)
-                for monomial, factor in size.terms.items() if isinstance(size, Expr) else ():
-                    live[monomial] = live.get(monomial, 0) + sign * factor
-        positions = list(highs)
+            changes[birth] += (amount := packed[sizes[name]])
+            changes[deaths[name]] -= amount
+        # Memory is highest just before a release, and stays so from the last allocation on.
+        live, starts, ends = (
+            list(accumulate(changes)),
+            sorted({0, *self.births.values()}),
+            sorted(deaths.values()),
+        )
+        highs = {0: 0} if not ends else {}
+        for position in dict.fromkeys([starts[bisect_left(starts, end) - 1] for end in dict.fromkeys(ends)]):
+            highs.setdefault(live[position], position)
+        candidates = list(map(packing.unpack, highs))
         with self.schedule.scratch():
-            kept = [positions[i] for i in contenders(list(highs.values()))]
-        moments = [Moment(position, from_terms(highs[position])) for position in kept]
-        return Peak(moments, all(map(is_counted, counted)))
+            kept = contenders(candidates)
+        positions = list(highs.values())
+        return Peak(
+            [Moment(positions[i], from_terms(candidates[i])) for i in kept], all(map(is_counted, counted))
+        )
 
     def alive_at(self, position: int) -> list[str]:
         deaths = self.deaths
-        return [
-            name for name, birth in self.births.items() if birth <= position < max(deaths[name], birth + 1)
-        ]
+        return [name for name, birth in self.births.items() if birth <= position < deaths[name]]
 
     def bytes_in(self, storages: list[str]) -> Dim:
         return total(map(self.sizes.__getitem__, storages))

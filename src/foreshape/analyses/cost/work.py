@@ -17,8 +17,8 @@ class Work(NamedTuple):
 
 
 def work_of(step: Step) -> Work:
-    flops = _flops(step)
-    return Work(*(flops or (UNCOUNTED, UNCOUNTED)), _moved_bytes(step))
+    products, other = _flops(step) or (UNCOUNTED, UNCOUNTED)
+    return Work(products, other, _moved_bytes(step))
 
 
 def is_view(step: Step) -> bool:

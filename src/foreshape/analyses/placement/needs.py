@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from foreshape.analyses.cost.work import is_view
 from foreshape.analyses.schedule import HOST, Step
+from foreshape.analyses.schedule.traits import SIZED_BY_DATA
 from foreshape.dims import is_exact, symbols_of
 from foreshape.types import MAX_CARRIED, Tensor, Type
 
@@ -57,4 +58,4 @@ def _sized_by_data(step: Step, host_inputs: Sequence[int]) -> str:
         return ""
     given = {symbol for each in step.inputs if each for size in each.sizes() for symbol in symbols_of(size)}
     made = {symbol for each in step.outputs if each for size in each.sizes() for symbol in symbols_of(size)}
-    return "" if all(is_exact(each.expr) for each in made - given) else "data decides the size of its result"
+    return "" if all(is_exact(each.expr) for each in made - given) else SIZED_BY_DATA

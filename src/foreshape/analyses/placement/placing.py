@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from foreshape.analyses.placement.crossings import Crossings, spoken
 from foreshape.analyses.placement.needs import Needs, is_small, needs_of
 from foreshape.analyses.placement.pins import Pins
 from foreshape.analyses.placement.plan import (
@@ -11,13 +12,10 @@ from foreshape.analyses.placement.plan import (
     COMPUTE,
     ON_HOST,
     Blocker,
-    Copy,
     Placed,
     Placement,
-    Sync,
 )
-from foreshape.analyses.schedule import HOST, Repeat, Schedule, Step, bytes_of
-from foreshape.dims import Dim
+from foreshape.analyses.schedule import HOST, Schedule, Step
 from foreshape.graph import Node
 
 
@@ -39,7 +37,7 @@ class _Placer:
         )
         self._loaded: dict[str, str | None] = {}  # what depends on constants alone, and where that is read
         self._sizes: set[str] = set()  # the small tensors on the host that arithmetic may go on from
-        self._copied: set[tuple[str, str, Repeat | None]] = set()
+        self._crossings = Crossings(schedule, self._plan, shares_copies=not self._is_written)
         self._wanted_on_host = set() if self._is_eager else self._find_wanted_on_host()
 
     def place(self) -> Placement:
@@ -63,7 +61,9 @@ class _Placer:
         for name in (*self._schedule.constants, *graph.inputs):
             each = self._types[name]
             is_number = self._is_eager and name not in weights and getattr(each, "shape", None) == ()
-            is_host = getattr(each, "dtype", "") == "string" or (is_number and each.value is not None)
+            is_host = getattr(each, "dtype", "") == "string" or (
+                is_number and (name not in graph.inputs or each.value is not None)
+            )
             self._devices[name] = pinned.get(name) or (HOST if is_host else self._home_of(name))
             self._note_size(name)
         if not self._is_eager:
@@ -134,7 +134,9 @@ class _Placer:
 
     def _device_for(self, node: Node, step: Step) -> str:
         if not self._is_written:
-            return self._pins.target
+            read = [node.inputs[i] for i in self._needs[step].device_inputs]
+            is_on_numbers = read and all(map(self._is_host_number, read)) and self._needs[step].is_small
+            return HOST if is_on_numbers else self._pins.target
         copied = self._needs[step].copied
         held = [node.inputs[i] for i in step.positions("written")] + list(node.outputs)
         homes = [self._home_of(name) for name in (held[:1] if copied else (*held, *node.inputs)) if name]
@@ -149,16 +151,12 @@ class _Placer:
         for position in needs.device_inputs:
             name = node.inputs[position]
             if position in needs.copied:
-                self._transfer(name, device, node, step)
-            elif not (
-                self._is_eager
-                and self._devices[name] == HOST
-                and getattr(self._types[name], "shape", None) == ()
-            ):
-                self._bring(name, device, node, f"is read on {'the host' if device == HOST else device}")
+                self._crossings.transfer(name, device, node, step)
+            elif not self._is_host_number(name):
+                self._bring(name, device, node, f"is read on {spoken(device)}")
         is_transfer = bool(needs.copied) and len(plan.copies) > earlier
         if device != HOST and needs.sync:
-            self._sync(node, needs.sync)
+            self._crossings.sync(node, needs.sync)
         elif device == HOST and not (
             is_arithmetic or is_transfer or needs.is_view or not needs.device_inputs
         ):
@@ -192,47 +190,16 @@ class _Placer:
                 self._sizes.add(name)
 
     def _bring(self, name: str, device: str, node: Node | None, why: str) -> None:
-        """A copy is made once, and serves every later reader."""
-        if name in self._loaded:
-            if self._loaded[name] in (None, HOST):
-                self._loaded[name] = device
-            return
-        if self._devices[name] == device:
-            return
-        repeat = self._schedule.repeats.get(node) if node else None
-        if not any(
-            (name, device, level) in self._copied for level in (None, *(repeat.levels() if repeat else ()))
-        ):
-            if not self._is_written:
-                self._copied.add((name, device, repeat))
-            # PyTorch waits for any copy that it is not told to overlap; onnxruntime only for one to the host.
-            waits = device == HOST or (self._is_eager and self._devices[name] == HOST)
-            self._copy(name, device, bytes_of(self._types[name]), node, f'"{name}" {why}' if waits else "")
+        if name not in self._loaded:
+            self._crossings.bring(name, device, node, why)
+        elif self._loaded[name] in (None, HOST):
+            self._loaded[name] = device
 
-    def _transfer(self, name: str, device: str, node: Node, step: Step) -> None:
-        """What crosses has the dtype of the end that is on a device, since the host converts it."""
-        source = self._devices[name]
-        if source != device:
-            crossing = step.outputs[0] if source == HOST and step.outputs else self._types[name]
-            waits = HOST in (source, device) and step.ask("is_blocking")
-            cause = f'the copy of "{name}" to {"the host" if device == HOST else device} is blocking'
-            self._copy(name, device, bytes_of(crossing), node, cause if waits else "")
-
-    def _copy(self, name: str, device: str, size: Dim, node: Node | None, cause_to_wait: str) -> None:
-        copy = Copy(name, self._devices[name], device, self._in_all(size, node), node)
-        self._plan.copies.append(copy)
-        if cause_to_wait:
-            self._sync(node, cause_to_wait)
-        elif HOST in (copy.source, device):
-            self._plan.blockers.append(Blocker(node, f'"{name}" is copied from {copy.source} to {device}'))
-
-    def _sync(self, node: Node | None, cause: str) -> None:
-        self._plan.syncs.append(Sync(node, cause, self._in_all(1, node)))
-        self._plan.blockers.append(Blocker(node, cause))
-
-    def _in_all(self, amount: Dim, node: Node | None) -> Dim:
-        repeat = self._schedule.repeats.get(node) if node else None
-        return repeat.total(amount) if repeat else amount
+    def _is_host_number(self, name: str) -> bool:
+        """PyTorch passes a CPU tensor of no axes by value."""
+        return (
+            self._is_eager and self._devices[name] == HOST and getattr(self._types[name], "shape", None) == ()
+        )
 
     def _settle_loaded(self) -> None:
         """A constant is put where it is read, before any run."""

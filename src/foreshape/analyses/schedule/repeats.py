@@ -48,7 +48,7 @@ class Repeat:
     def most(self, amount: Dim) -> Dim:
         """The memory to set aside: the last turn's if it grows, and none in a branch that sizes rule out."""
         for level in self.levels():
-            times, index = level.entry.times, level.entry.index
+            times, index = level.entry.times, level.entry.counter
             if not level.entry.is_loop:
                 amount = amount * times if is_exact(times) else amount
             elif index is not None and _grows_with(amount, index):
@@ -57,7 +57,7 @@ class Repeat:
 
     def _over_turns(self, amount: Dim) -> Dim:
         """A polynomial in the index is summed exactly. What varies in another way is left uncounted."""
-        turns, index = self.entry.times, self.entry.index
+        turns, index = self.entry.times, self.entry.counter
         if isinstance(amount, int):
             return amount * turns
 

@@ -14,6 +14,7 @@ from foreshape.types import Type
 
 HOST: Final = "cpu"
 BUFFERS: Final = "buffers"  # the role of the weights that are not parameters
+SIZED_BY_DATA: Final = "data decides the size of its result"
 RECORD_PARTS: Final = ("flops", "aliases", "device", "stream", "host_inputs")
 
 
@@ -51,7 +52,7 @@ class Entry(NamedTuple):
     arguments: Mapping[str, str]  # for each input of the body, a tensor outside whose memory it uses
     times: Dim = 1
     is_loop: bool = False
-    index: Expr | None = None  # the symbol that counts a loop's turns
+    counter: Expr | None = None  # the symbol that counts a loop's turns
     has_test: bool = False  # the body's first output says whether a loop goes on
 
     @classmethod

@@ -97,7 +97,7 @@ class Schedule:
         steps = []
         for node in self.nodes:
             link = node in self._links and node
-            key = (node.call, link, *map(type_of, node.inputs), *map(type_of, node.outputs))
+            key: tuple[Any, ...] = (node.call, link, *map(type_of, node.inputs), *map(type_of, node.outputs))
             step = known.get(key)
             if step is None:
                 traits = self._links[node] if link else traits_of(node.call)

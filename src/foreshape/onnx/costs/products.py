@@ -109,9 +109,9 @@ def _experts(*inputs: Any, k: int = 1) -> Flops:
 
 PRODUCTS: Final[dict[str, Any]] = table(
     {
-        """MatMul MatMulInteger QLinearMatMul
-        ms: FusedMatMul FusedMatMulActivation TransposeMatMul MatMulInteger16 QOrderedMatMul CDist MatMulPacked
-        MatMulBnb4 MatMulFpQ4 MatMulBlockQuantizedFp4Weight MatMulBlockQuantizedFp8Weight""": _matmul(),
+        """MatMul MatMulInteger QLinearMatMul ms: FusedMatMul FusedMatMulActivation TransposeMatMul
+        MatMulInteger16 QOrderedMatMul CDist MatMulPacked MatMulBnb4 MatMulFpQ4 MatMulBlockQuantizedFp4Weight
+        MatMulBlockQuantizedFp8Weight""": _matmul(),
         "Gemm ms: FusedGemm GemmFloat8 GemmFastGelu": _matmul(2),
         "GroupedMatMul": _matmul(3),
         "ms: DynamicQuantizeMatMul": _matmul(4),

@@ -4,6 +4,7 @@ from typing import Any, Final
 
 from foreshape.analyses.cost.conventions import Outputs
 from foreshape.analyses.schedule import HOST, Traits
+from foreshape.analyses.schedule.traits import SIZED_BY_DATA
 from foreshape.onnx.costs.tables import table
 from foreshape.types import Tensor
 
@@ -20,7 +21,8 @@ def _unless_training(x: Tensor, ratio: Any = None, training: Tensor | None = Non
 
 _ALIASES: Final[dict[str, Any]] = table(
     {
-        "Identity Reshape Squeeze Unsqueeze Flatten BitCast Optional OptionalGetElement ms: ExpandDims": _FIRST,
+        """Identity Reshape Squeeze Unsqueeze Flatten BitCast Optional OptionalGetElement ms:
+        ExpandDims""": _FIRST,
         "Cast CastLike": _if_same_dtype,
         "Dropout": _unless_training,
     }
@@ -33,17 +35,17 @@ _UNREAD: Final = table(
 )
 _PICKING: Final = table(
     {
-        "Slice Gather GatherElements GatherND Compress SequenceAt ms: GatherND GatherBlockQuantized TorchEmbedding": (
-            0,
-        )
+        "Slice Gather GatherElements GatherND Compress SequenceAt": (0,),
+        "ms: GatherND GatherBlockQuantized TorchEmbedding": (0,),
     }
 )
 _HOST_INPUTS: Final = table(
     {
         "ConstantOfShape If BlackmanWindow HammingWindow HannWindow": (0,),
-        """Reshape Squeeze Unsqueeze Expand Tile Split TopK Upsample CumSum CumProd Trilu AffineGrid CenterCropPad
-        Unpack SequenceAt SequenceErase SplitToSequence ReduceSum ReduceProd ReduceMin ReduceMax ReduceMean ReduceL1
-        ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare OneHot ms: ExpandDims Trilu""": (1,),
+        """Reshape Squeeze Unsqueeze Expand Tile Split TopK Upsample CumSum CumProd Trilu AffineGrid
+        CenterCropPad Unpack SequenceAt SequenceErase SplitToSequence ReduceSum ReduceProd ReduceMin ReduceMax
+        ReduceMean ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare OneHot ms: ExpandDims
+        Trilu""": (1,),
         "SequenceInsert MaxUnpool": (2,),
         "Loop": (0, 1),
         "Dropout Col2Im DFT ms: Pad": (1, 2),
@@ -61,11 +63,7 @@ _HOST_INPUTS: Final = table(
 )
 _DEVICES: Final = table({"Shape Size SequenceLength OptionalHasElement MemcpyToHost": HOST})
 _STREAMS: Final = table({"ms: AllReduce": "collective"})
-_SYNCS: Final = table(
-    {
-        "NonZero Compress Unique NonMaxSuppression ms: Unique RemovePadding": "data decides the size of its result"
-    }
-)
+_SYNCS: Final = table({"NonZero Compress Unique NonMaxSuppression ms: Unique RemovePadding": SIZED_BY_DATA})
 
 
 def traits_of(name: str, is_listed: bool) -> Traits:

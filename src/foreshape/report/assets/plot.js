@@ -10,6 +10,7 @@ class MemoryPlot {
   constructor() {
     this.canvas = byId("plot").firstElementChild;
     this.steps = Math.max(model.nodes.names.length, 1);
+    this.hidden = new Set();
     this.canvas.onpointermove = (event) => this.draw(this.#stepAt(event.offsetX));
     this.canvas.onpointerleave = () => this.draw();
     this.canvas.onclick = (event) => selectTensor(model.tensors.makers.indexOf(this.#stepAt(event.offsetX)), true);
@@ -35,8 +36,9 @@ class MemoryPlot {
     this.layers = [...KIND_COLORS.keys()].filter((kind) => words.includes(kind)).map((kind) => {
       const own = changes[words.indexOf(kind)];
       let alive = 0;
-      below = below.map((under, step) => under + (alive += own[step]));
-      return { kind, tops: below };
+      const heights = below.map((_, step) => (alive += own[step]));
+      if (!this.hidden.has(kind)) below = below.map((under, step) => under + heights[step]);
+      return { kind, heights, tops: below };
     });
     this.totals = below;
     this.peakStep = below.reduce((best, total, step) => (total > below[best] ? step : best), 0);
@@ -58,7 +60,7 @@ class MemoryPlot {
     const ink = getComputedStyle(byId("legend")).color;
     this.#drawAxes(pen, x, y, most, ink);
     const columns = this.#columns(Math.ceil(room));
-    for (const { kind, tops } of this.layers.toReversed()) {
+    for (const { kind, tops } of this.layers.filter(({ kind }) => !this.hidden.has(kind)).reverse()) {
       pen.beginPath();
       pen.moveTo(x(0), y(0));
       for (const [start, end, highest] of columns) {
@@ -104,12 +106,18 @@ class MemoryPlot {
 
   #showLegend(step) {
     const where = step < model.nodes.names.length ? ` at ${nodeTitle(step)}` : "";
-    const keys = this.layers.map(({ kind, tops }, i) => {
+    const keys = this.layers.map(({ kind, heights }) => {
       const swatch = element("i");
       swatch.style.background = KIND_COLORS.get(kind);
-      return element("span", swatch, `${kind} ${inBytes(tops[step] - (this.layers[i - 1]?.tops[step] ?? 0))}`);
+      const key = titled(element("button", swatch, `${kind} ${inBytes(heights[step])}`), "Show or hide");
+      key.ariaPressed = !this.hidden.has(kind);
+      key.onclick = () => {
+        if (!this.hidden.delete(kind)) this.hidden.add(kind);
+        this.update();
+      };
+      return key;
     });
-    const total = element("b", (step === this.peakStep ? "Peak: " : "") + inBytes(this.totals[step]));
+    const total = element("b", (step !== this.peakStep ? "" : this.hidden.size ? "Peak of what is shown: " : "Peak: ") + inBytes(this.totals[step]));
     byId("legend").replaceChildren(element("span", total, where), ...keys);
   }
 

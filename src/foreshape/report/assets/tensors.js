@@ -16,7 +16,7 @@ class TensorTable {
     const headings = ["Name", "Type", "At these sizes", "Bytes", "Operator", ...(model.plan ? ["Sharding"] : [])];
     byId("columns").append(...headings.map((text) => element(text === "Bytes" ? "span.number" : "span", text)));
     this.view.parentElement.style.setProperty("--columns", `3.4fr 4fr 2.4fr 1.5fr 1.7fr${model.plan ? " 1.2fr" : ""}`);
-    this.view.onscroll = () => this.update();
+    this.view.onscroll = () => this.#fill();
     this.view.onkeydown = (event) => this.#move(event);
     byId("search").oninput = () => this.search();
     this.#list(model.tensors.names.map((_, tensor) => tensor));
@@ -33,9 +33,23 @@ class TensorTable {
   }
 
   update() {
+    this.rows = new Map();
+    byId("rows").replaceChildren();
+    this.#fill();
+  }
+
+  /** Scrolling makes only the rows that come into view. */
+  #fill() {
     const first = Math.max(Math.floor(this.view.scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
-    const inView = this.listed.slice(first, first + Math.ceil(this.view.clientHeight / ROW_HEIGHT) + 2 * SPARE_ROWS);
-    byId("rows").replaceChildren(...inView.map((tensor, i) => this.#row(tensor, first + i)));
+    const end = Math.min(first + Math.ceil(this.view.clientHeight / ROW_HEIGHT) + 2 * SPARE_ROWS, this.listed.length);
+    for (const [position, row] of this.rows) {
+      if ((position < first || position >= end) && this.rows.delete(position)) row.remove();
+    }
+    for (let position = end - 1; position >= first; position--) {
+      if (this.rows.has(position)) continue;
+      this.rows.set(position, this.#row(this.listed[position], position));
+      byId("rows").insertBefore(this.rows.get(position), this.rows.get(position + 1) ?? null);
+    }
   }
 
   reveal(tensor) {
@@ -59,7 +73,7 @@ class TensorTable {
     const [text, bytes] = model.types[type];
     const row = element(
       "div.row",
-      titled(code(name), name),
+      titled(element("span.tail", code(name)), name),
       titled(code(text), text),
       element("code.faint", shapeText(type)),
       element("span.number", amount(bytes, inBytes)),

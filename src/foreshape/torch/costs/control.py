@@ -27,7 +27,7 @@ def entries_of(node: Node, types: _Types, bodies: Mapping[Graph, _Types]) -> Seq
     ]
     if call.name == COND:
         predicate = types.get(arguments[0][0])
-        flag = uniform(cast(predicate, "bool")) if isinstance(predicate, Tensor) else None
+        flag: Any = uniform(cast(predicate, "bool")) if isinstance(predicate, Tensor) else None
         return branches(
             flag, *[Entry.of(body, arguments[3]) if body in bodies else None for body in call.bodies]
         )

@@ -102,7 +102,7 @@ def _layer(times: int) -> _Part:
 PRODUCTS: Final[dict[str, Any]] = table(
     {
         "mm bmm mv dot vdot matmul linalg_matmul inner _scaled_mm _int_mm cdist _cdist_forward": _matmul,
-        "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu": _matmul,
+        "_euclidean_dist _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu": _matmul,
         "addmm _addmm_activation baddbmm addmv": _added_matmul,
         "addbmm": _summed_matmul,
         "linear": _linear,
@@ -117,7 +117,7 @@ PRODUCTS: Final[dict[str, Any]] = table(
         """scaled_dot_product_attention _scaled_dot_product_attention_math _scaled_dot_product_flash_attention
         _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention
         _scaled_dot_product_cudnn_attention""": _attention,
-        # As FlopCounterMode has it: the CPU's kernel is held against the math back end, which keeps the scores.
+        # As in FlopCounterMode, where the CPU's kernel counts as the math back end, which keeps the scores.
         "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward(is_recomputing=False),
         """_scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward
         _scaled_dot_product_cudnn_attention_backward""": _attention_backward(is_recomputing=True),

@@ -7,13 +7,13 @@ from torch import Tag
 
 from foreshape.analyses.cost.conventions import Outputs
 from foreshape.analyses.schedule import HOST, Traits
+from foreshape.analyses.schedule.traits import SIZED_BY_DATA
 from foreshape.rules.strides import strides_of, view_strides
 from foreshape.torch.calls import AtenCall
 from foreshape.torch.costs.names import family_of, table
 from foreshape.types import Tensor
 
 _FIRST: Final = {0: 0}
-_SIZED_BY_DATA: Final = "data decides the size of its result"
 _MASKS: Final = ("bool", "uint8")
 
 
@@ -44,7 +44,7 @@ def _if_masked(x: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> str:
 
 def _if_unsized(*arguments: Any, output_size: Any = None) -> str:
     is_counted = type(arguments[-1]) is Tensor or type(arguments[1]) is Tensor
-    return _SIZED_BY_DATA if is_counted and output_size is None else ""
+    return SIZED_BY_DATA if is_counted and output_size is None else ""
 
 
 _ALIASES: Final[dict[str, Any]] = table(
@@ -56,9 +56,10 @@ _ALIASES: Final[dict[str, Any]] = table(
 _CONVERTING: Final = ("to", "type_as", "contiguous")
 _UNREAD: Final = table(
     {
-        """empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_zeros new_ones
-        new_full new_empty_strided sym_size size sym_stride stride sym_numel numel sym_storage_offset copy fill zero
-        uniform exponential random""": (0,),
+        """empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_zeros
+        new_ones new_full new_empty_strided sym_size size sym_stride stride sym_numel numel sym_storage_offset
+        copy fill zero uniform exponential random""": (0,),
+        "is_contiguous sym_is_contiguous": (0,),
         "type_as expand_as view_as reshape_as": (1,),
         "is_same_size": (0, 1),
     }
@@ -68,21 +69,22 @@ _COPIED: Final = table({"_to_copy to type_as": (0,), "copy": (1,)})
 _READING: Final = table({"_local_scalar_dense item is_nonzero": (0,)})
 _ON_HOST: Final = table(
     {
-        """_local_scalar_dense item is_nonzero sym_size size sym_stride stride sym_numel numel sym_storage_offset
-        is_same_size _assert_scalar sym_constrain_range_for_size _pin_memory""": HOST
+        """_local_scalar_dense item is_nonzero sym_size size sym_stride stride sym_numel numel
+        sym_storage_offset is_same_size is_contiguous sym_is_contiguous sym_constrain_range
+        _assert_scalar sym_constrain_range_for_size _pin_memory""": HOST
     }
 )
 _SYNCS: Final[dict[str, Any]] = table(
     {
         """nonzero argwhere nonzero_numpy masked_select _unique _unique2 unique_dim unique_consecutive
-        bincount""": _SIZED_BY_DATA,
-        "where": lambda *arguments: _SIZED_BY_DATA if len(arguments) == 1 else "",
-        "one_hot": lambda _, classes: _SIZED_BY_DATA if classes == -1 else "",
+        bincount""": SIZED_BY_DATA,
+        "where": lambda *arguments: SIZED_BY_DATA if len(arguments) == 1 else "",
+        "one_hot": lambda _, classes: SIZED_BY_DATA if classes == -1 else "",
         "repeat_interleave": _if_unsized,
         "index index_put _index_put_impl": _if_masked,
         "equal allclose": "its result is a Python value",
-        """_linalg_check_errors linalg_inv inverse linalg_cholesky linalg_solve _linalg_svd linalg_svd _linalg_eigh
-        linalg_eigh linalg_eig linalg_lu_factor""": "it checks the solver's status on the host",
+        """_linalg_check_errors linalg_inv inverse linalg_cholesky linalg_solve _linalg_svd linalg_svd
+        _linalg_eigh linalg_eigh linalg_eig linalg_lu_factor""": "it checks the solver's status on the host",
     }
 )
 
