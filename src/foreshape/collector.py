@@ -1,4 +1,4 @@
-"""Keep Python's cycle collector out of work that makes many objects and frees none."""
+"""Keep Python's cycle collector out of work that makes many objects and few cycles."""
 
 import gc
 from collections.abc import Callable

@@ -29,7 +29,7 @@ from foreshape.dims.conditions import (
     unequal,
 )
 from foreshape.dims.division import ceil_divide, floor_divide, remainder
-from foreshape.dims.expr import Dim, Expr, is_exact, product, symbol, symbols_of
+from foreshape.dims.expr import Dim, Expr, is_exact, product, symbol, symbols_of, total
 from foreshape.dims.facts import Facts
 from foreshape.dims.forms import isqrt, substitute, substitute_in
 from foreshape.dims.parsing import parse_conditions, parse_dim
@@ -42,5 +42,5 @@ __all__ = [
     "current", "decide", "divide_toward_zero", "equal", "floor_divide", "format_condition", "format_dim",
     "is_exact", "isqrt", "maximum", "may_assume", "minimum", "negate", "parse_conditions", "parse_dim",
     "product", "proves", "remainder", "require", "simplify", "substitute", "substitute_in", "symbol",
-    "symbols_of", "unequal", "unify", "unknown",
+    "symbols_of", "total", "unequal", "unify", "unknown",
 ]  # fmt: skip

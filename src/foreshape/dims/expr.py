@@ -259,6 +259,20 @@ def multiply(left: Expr, right: Dim) -> Dim:
     return from_terms(terms)
 
 
+def total(sizes: Iterable[Dim]) -> Dim:
+    """`sum`, without a formula for every partial sum."""
+    number = 0
+    terms: Terms = {}
+    for size in sizes:
+        if isinstance(size, int):
+            number += size
+        else:
+            number += size.constant
+            for monomial, factor in size.terms.items():
+                terms[monomial] = terms.get(monomial, 0) + factor
+    return from_terms(terms, number) if terms else number
+
+
 def product(sizes: Iterable[Dim]) -> Dim:
     number = 1
     formula: Dim = 1

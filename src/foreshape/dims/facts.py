@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from math import prod
 
 from foreshape.dims import learning
@@ -12,6 +13,7 @@ from foreshape.dims.proving import Interval, Prover
 from foreshape.dims.simplifying import Simplifier
 
 MAX_SUPPOSITIONS = 2  # how deep one question may nest "suppose that..."
+MAX_SYMBOLS = 8  # in a premise and its conclusion
 
 
 class Facts:
@@ -31,8 +33,9 @@ class Facts:
 
     def changed(self) -> None:
         """Drop every answer that was worked out from the tables."""
-        self.prover = Prover(self)
-        self.simplifier = Simplifier(self)
+        tables = weakref.proxy(self) if self.suppositions else self  # so that a supposition dies when dropped
+        self.prover = Prover(tables)
+        self.simplifier = Simplifier(tables)
         self.extended()
 
     def extended(self) -> None:
@@ -40,13 +43,13 @@ class Facts:
         self._answers: dict[Condition, bool | None] = {}
         self._supposed: dict[Comparison, Facts | None] = {}
 
-    def copy(self) -> Facts:
+    def copy(self, suppositions: int = 0) -> Facts:
         twin = Facts.__new__(Facts)
         twin.ranges, twin.relations = self.ranges.copy(), self.relations.copy()
         twin.rewrites, twin.products = self.rewrites.copy(), self.products.copy()
         twin.residues, twin.accepted = self.residues.copy(), self.accepted.copy()
         twin.pinned = self.pinned.copy()
-        twin.seniority, twin.suppositions = self.seniority, self.suppositions
+        twin.seniority, twin.suppositions = self.seniority, self.suppositions + suppositions
         twin.changed()
         return twin
 
@@ -61,8 +64,7 @@ class Facts:
         if self.suppositions >= MAX_SUPPOSITIONS:
             return self
         if truth not in self._supposed:
-            twin = self.copy()
-            twin.suppositions += 1
+            twin = self.copy(suppositions=1)
             self._supposed[truth] = twin if twin.learn(truth) else None
         return self._supposed[truth]
 
@@ -75,7 +77,9 @@ class Facts:
         return supposed is None or supposed.proves(conclusion)
 
     def _linked(self, first: Comparison, second: Comparison) -> bool:
-        """Whether supposing one could tell anything about the other."""
+        """Whether supposing one could tell anything about the other, at a bearable cost."""
+        if len(first.symbols) + len(second.symbols) > MAX_SYMBOLS:
+            return False
         return not first.symbols.isdisjoint(second.symbols) or any(
             not core.symbols.isdisjoint(second.symbols)
             for each in first.symbols

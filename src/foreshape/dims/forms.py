@@ -30,6 +30,7 @@ from foreshape.dims.expr import (
     atom,
     key_of,
     product,
+    total,
 )
 
 
@@ -129,10 +130,10 @@ def map_atoms(expr: Expr, convert: Callable[[Atom], Dim]) -> Dim:
     converted = {each: convert(each) for monomial in expr.terms for each in monomial}
     if all([each.expr is new for each, new in converted.items()]):  # noqa: C419
         return expr
-    total: Dim = expr.constant
-    for monomial, factor in expr.terms.items():
-        total += product([factor, *[converted[each] for each in monomial]])
-    return total
+    terms = [
+        product([factor, *map(converted.__getitem__, monomial)]) for monomial, factor in expr.terms.items()
+    ]
+    return total([expr.constant, *terms])
 
 
 def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from foreshape.dims.facts import Facts
 
 _CONDITIONALS = (IF_NONNEGATIVE, IF_ZERO)
+MAX_COMPARED = 8  # operands of one min, max or broadcast, each of which is held against all the others
 
 
 class Simplifier:
@@ -139,7 +140,7 @@ class Simplifier:
     def extreme(self, kind: str, sizes: tuple[Dim, ...]) -> Dim:
         """min or max, less the operands that cannot win."""
         kept = operands(kind, sizes)
-        for size in kept[::-1]:
+        for size in kept[::-1] if len(kept) <= MAX_COMPARED else ():
             for other in kept:
                 if other != size and self._facts.proves(
                     at_least(size, other) if kind == MIN else at_least(other, size)
@@ -154,7 +155,7 @@ class Simplifier:
         for size in kept:
             if self._facts.decide(equal(size, 1)) is False:
                 return size
-        for size in sorted(kept, key=lambda size: -len(key_of(size))):
+        for size in sorted(kept, key=lambda size: -len(key_of(size))) if len(kept) <= MAX_COMPARED else ():
             if any(other != size and self._absorbs(other, size) for other in kept):
                 kept.remove(size)
         return broadcast_of(kept)

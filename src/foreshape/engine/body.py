@@ -13,7 +13,7 @@ from foreshape.graph import Graph
 from foreshape.types import Type
 
 MAX_NESTING: Final = 64
-MAX_EXPANSION: Final = 200_000  # nodes walked inside bodies, with each body counted as BODY_COST more
+MAX_EXPANSION: Final = 200_000  # nodes walked inside bodies, with BODY_COST more for each level of each body
 BODY_COST: Final = 10
 
 _FINDINGS: ContextVar[Findings | None] = ContextVar("foreshape_findings", default=None)
@@ -39,9 +39,9 @@ class Body(NamedTuple):
         if len(inputs) != len(graph.inputs):
             raise ShapeError(f"a body takes {len(graph.inputs)} inputs, and is given {len(inputs)}")
         outer = _FINDINGS.get() or Findings({})
-        inner = replace(
-            outer, faults=[], depth=outer.depth + 1, expanded=outer.expanded + len(graph.nodes) + BODY_COST
-        )
+        depth = outer.depth + 1
+        cost = len(graph.nodes) + BODY_COST * depth
+        inner = replace(outer, faults=[], depth=depth, expanded=outer.expanded + cost)
         if inner.depth > MAX_NESTING:
             raise UsageError(f"subgraphs and functions nest deeper than the limit of {MAX_NESTING}")
         if inner.expanded > MAX_EXPANSION:

@@ -14,6 +14,7 @@ from foreshape.dims import (
     maximum,
     minimum,
     require,
+    total,
     unify,
     unknown,
 )
@@ -96,10 +97,9 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         if len(other) != len(shape):
             raise ShapeError(f"cannot join tensors of ranks {len(shape)} and {len(other)}")
         for i, size in enumerate(other):
-            if i == axis:
-                shape[i] += size
-            elif size != shape[i]:
+            if i != axis and size != shape[i]:
                 shape[i] = unify(shape[i], size, f"sizes differ on axis {i}, which is not the one joined")
+    shape[axis] = total([each[axis] for each in shapes])
     if len(shapes) < len(parts):
         shape[axis] += unknown("the shape of a joined tensor is unknown")
     return _joined(parts, axis, tuple(shape))
@@ -145,4 +145,4 @@ def tile(x: Tensor, repeats: Sequence[Dim]) -> Tensor:
     shape: Any = tuple([size * count for size, count in zip(source, repeats)])
     if x.value is None or carried_count(shape) is None:
         return Tensor(x.dtype, shape, span=span_of(x))
-    return picked(x, shape, [[i % size for i in range(total)] for size, total in zip(source, shape)])
+    return picked(x, shape, [[i % size for i in range(length)] for size, length in zip(source, shape)])
