@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+import torch
 from torch._ops import OpOverload
 
+from foreshape.dims import assume
 from foreshape.torch.calls import AtenCall, aliasing, aten_call, flat_outputs, tensors_in
 from foreshape.torch.dry.tensors import Form, form_of
 from foreshape.torch.signatures import signature_of
 from foreshape.types import Tensor
 
-_RUNNING_STATISTICS: Final = {"aten::native_batch_norm.default": (3, 4)}  # written, though no schema says so
+_aten: Final = torch.ops.aten
 
 
 class Output(NamedTuple):
@@ -41,8 +43,12 @@ def answer_of(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], 
         for i, held in enumerate(flat_outputs(returned)):
             source = sources[min(i, len(sources) - 1)] if sources else None
             outputs.append(Output(held, form_of(held), source, argument in aliases.written))
-    hidden = _RUNNING_STATISTICS.get(signature.name, ())
-    arguments = hidden if hidden and whole[5] else aliases.written
+    arguments = aliases.written
+    if func is _aten.native_batch_norm.default and whole[5]:
+        arguments = (3, 4)  # the running statistics, though no schema says so
+    elif func is _aten._amp_foreach_non_finite_check_and_unscale_.default:
+        assume("the gradients are finite, so the scaler takes its step")
+        arguments = (0,)
     written = [position for argument in arguments for position in places[argument]]
     return Answer(aten_call(func, args, kwargs, len(outputs)), result, outputs, written)
 

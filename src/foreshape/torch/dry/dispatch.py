@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from foreshape.dims import substitute
 from foreshape.engine.settling import Settler
 from foreshape.errors import ShapeError, Undecided
 from foreshape.graph import Call
@@ -120,14 +121,15 @@ class Dispatcher(TorchDispatchMode):
                     result = self._read(func, args, kwargs, tensors)
                 else:
                     self._pin(tensors, func)
-                    result = self._infer(func, typed(lambda i: self._reader.counted(i, exactly=True)), node)
+                    result = self._infer(func, typed(self._reader.with_elements), node)
             if len(run.unknowns) > unknowns:
                 self.surprises += 1
-                result = self._counted(func, typed, result, unknowns)
+                result = self._counted(answer_of(func, *given, result), tensors, unknowns)
         except (ShapeError, Undecided) as error:
             node.call = Call(signature_of(func).name, None, {}, 0)
             raise self._refuse(node, tensors, error) from None
         answer = answer_of(func, *given, result)
+        self.surprises += any(each.node is node for each in run.assumptions.values())
         node.call, tape.marks[len(tape.steps)] = answer.call, node
         if self.surprises == surprises and key[0] is not UNIQUE and not self.takes_composites:
             self._memo.keep(tuple(key), answer, [answer.call])
@@ -158,15 +160,20 @@ class Dispatcher(TorchDispatchMode):
             for size in self._recorder.tape.types[each._index].dims:
                 self._reader.guards.pin(size, reason)
 
-    def _counted(self, func: OpOverload, typed: Callable[..., Any], result: Any, unknowns: int) -> Any:
-        """A size that depends on data is a number after all, where that data is known."""
-        run, tape = self._recorder.run, self._recorder.tape
-        given = typed(lambda i: self._reader.counted(i, exactly=True))
-        if given == typed(tape.types.__getitem__):
-            return result
-        for name in list(run.unknowns)[unknowns:]:
+    def _counted(self, answer: Answer, tensors: Sequence[DryTensor], unknowns: int) -> Any:
+        """The result, in which a size that depends on data is a number after all where that data is known."""
+        run, outputs = self._recorder.run, [each.held for each in answer.outputs]
+        sizes = self._reader.measure(answer.call, [each._index for each in tensors], outputs, exactly=True)
+        numbers = {
+            name: sizes[each.symbol]
+            for name, each in [*run.unknowns.items()][unknowns:]
+            if each.symbol in sizes
+        }
+        for name in numbers:
             del run.unknowns[name]
-        return infer_aten(func, *given)
+        return tree_map_only(
+            Tensor, lambda each: each.map(lambda size: substitute(size, numbers)), answer.result
+        )
 
 
 @lru_cache(4096)
@@ -180,8 +187,7 @@ def _is_composite(func: OpOverload) -> bool:
 
 @lru_cache(4096)
 def _reads(func: OpOverload) -> bool:
-    returns = signature_of(func).returns
-    return bool(returns) and not any("Tensor" in each for each in returns) and "sym_" not in func._opname
+    return torch.Tag.data_dependent_output in func.tags or func._opname in ("item", "is_nonzero")
 
 
 def _rebuilt(result: Any, made: Iterator[DryTensor]) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from foreshape.types import Real, Tensor
 
 MAX_ELEMENTS: Final = 1 << 22  # of any tensor on the way
 
+_NUMBERS: Final = (Comparison, AnyOf, Real)  # tuples, which are not to be opened
 _OF_SIZES_ALONE: Final = ("ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full")
 
 
@@ -32,9 +34,26 @@ class _NotKnown(Exception):
     pass
 
 
+@contextmanager
+def really() -> Iterator[None]:
+    """Inside a dry run, let real kernels run."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
+
+
+def run_kernel(
+    call: AtenCall, given: list[Any], plain: Callable[[Any], Any] = lambda each: each
+) -> list[Any]:
+    """The outputs as tensors, on the CPU whatever is claimed. `plain` makes numbers of formulas."""
+    args, kwargs = tree_map(plain, call.arrange(given), is_leaf=lambda each: type(each) in _NUMBERS)
+    kwargs |= {name: None for name in ("device", "pin_memory") if name in kwargs}
+    outputs = tree_leaves(call.overload(*args, **kwargs))
+    return [torch.as_tensor(each) for each in outputs if each is not None]
+
+
 def evaluate(tape: Tape, index: int, number_of: Callable[[Atom], int | None]) -> Data | None:
     """What a tensor holds by now, or None if that rests on a weight, on chance or on anything large."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+    with really():
         try:
             return _Evaluation(tape, number_of).of(index)
         except _NotKnown:
@@ -54,8 +73,7 @@ class _Evaluation:
             call, inputs, first, _ = tape.steps[position]
             is_shaped = _reads_no_data(call)
             given = [self._filled(i, 0) if is_shaped else self._load(i) for i in inputs]
-            outputs = [each for each in tree_leaves(self._run(call, given)) if each is not None]
-            self._real.update(enumerate(map(torch.as_tensor, outputs), first))
+            self._real.update(enumerate(run_kernel(call, given, self._plain), first))
         return Data(self._load(index), self._inputs, frozenset(self._sizes))
 
     def _steps_behind(self, index: int) -> list[int]:
@@ -132,12 +150,6 @@ class _Evaluation:
             raise _NotKnown
         return sizes
 
-    def _run(self, call: AtenCall, given: list[Any]) -> Any:
-        args, kwargs = tree_map(self._plain, call.arrange(given), is_leaf=lambda each: type(each) in _NUMBERS)
-        if "pin_memory" in kwargs:
-            kwargs["pin_memory"] = None
-        return call.overload(*args, **kwargs)
-
     def _plain(self, argument: Any) -> Any:
         if type(argument) is Expr:
             return substitute(argument, self._values(argument.symbols))
@@ -148,7 +160,7 @@ class _Evaluation:
             return ratio**0.5 if argument.is_root else ratio
         if type(argument) is float and argument != argument:
             raise _NotKnown  # a float that no formula gives
-        return torch.device("cpu") if type(argument) is torch.device else argument
+        return argument
 
     def _values(self, symbols: frozenset[Atom]) -> Mapping[str, Dim]:
         for each in symbols - self._sizes.keys():
@@ -157,9 +169,6 @@ class _Evaluation:
                 raise _NotKnown
             self._sizes[each] = number
         return {each.name: self._sizes[each] for each in symbols}
-
-
-_NUMBERS: Final = (Comparison, AnyOf, Real)
 
 
 def _reads_no_data(call: AtenCall) -> bool:

@@ -6,7 +6,7 @@ replays what it has seen before.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from types import FunctionType
 from typing import Any, Final
@@ -14,8 +14,8 @@ from typing import Any, Final
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _device
-from torch.utils._pytree import tree_leaves
 
+from foreshape.torch.dry.autocast import Autocast
 from foreshape.torch.dry.devices import stand_in
 from foreshape.torch.dry.dispatch import Dispatcher
 from foreshape.torch.dry.keys import UNIQUE, extend_key
@@ -24,8 +24,8 @@ from foreshape.torch.dry.overrides import OVERRIDES
 from foreshape.torch.dry.reading import Reader
 from foreshape.torch.dry.recipes import Recipe, recipe_of
 from foreshape.torch.dry.recording import Recorder
+from foreshape.torch.dry.retrying import retry_for
 from foreshape.torch.dry.sites import user_line
-from foreshape.torch.dry.symbols import from_torch
 from foreshape.torch.dry.tape import Site
 from foreshape.torch.dry.tensors import DryTensor
 
@@ -43,7 +43,8 @@ _graph_task: Final = torch._C._current_graph_task_id
 
 class Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder, reader: Reader, dispatcher: Dispatcher) -> None:
-        self.recorder, self.reader, self._dispatcher = recorder, reader, dispatcher
+        self.recorder, self.reader, self.dispatcher = recorder, reader, dispatcher
+        self.autocast = Autocast()
         self._recipes: Memo[Recipe] = Memo("function")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,11 +64,15 @@ class Functions(TorchFunctionMode):
                 indices = [each._index for each in tensors]
                 key += *map(owners.index, owners), *map(indices.index, indices)
         if recipe := self._recipes.get(frozen := tuple(key)) or self._recipes.recall(frozen):
-            site = _new_tuple(Site, (tape.layer, user_line(), False, False)) if _graph_task() < 0 else recorder.site()
+            site = (
+                _new_tuple(Site, (tape.layer, user_line(), False, False))
+                if _graph_task() < 0
+                else recorder.site()
+            )
             return recipe.replay(tape, tensors, site)
-        first, done, surprises = len(tape.types), len(tape.steps), self._dispatcher.surprises
+        first, done, surprises = len(tape.types), len(tape.steps), self.dispatcher.surprises
         result = self._call(func, types, args, kwargs or {})
-        repeats = key[0] is not UNIQUE and surprises == self._dispatcher.surprises and _is_pure(func, kwargs)
+        repeats = key[0] is not UNIQUE and surprises == self.dispatcher.surprises and _is_pure(func, kwargs)
         if repeats and (recipe := recipe_of(tape, tensors, first, done, result)):
             self._recipes.keep(frozen, recipe, [call for call, *_ in recipe.steps])
         return result
@@ -81,19 +86,23 @@ class Functions(TorchFunctionMode):
                 device = _device.CURRENT_DEVICE
             if device is not None:
                 kwargs["device"] = stand_in(device)
+        is_plain = type(func) is not FunctionType or not _calls_others(func)
+        if is_plain and torch.is_autocast_enabled("cuda"):
+            args, kwargs = self.autocast.convert(getattr(func, "__name__", ""), args, kwargs)
         if (override := OVERRIDES.get(func)) and (
             found := override(self, *args, **kwargs)
         ) is not NotImplemented:
             return found
         try:
-            if type(func) is FunctionType and _calls_others(func):  # so that those come here too
+            if not is_plain:  # so that the calls inside it come here too
                 with self:  # type: ignore[no-untyped-call]
                     return redispatch_function(func, types, args, kwargs)
             return func(*args, **kwargs)
         except RuntimeError as error:
-            if "symbolic sizes" not in str(error) and "SymIntArrayRef" not in str(error):
+            retry = retry_for(error) if is_plain else None
+            if retry is None:
                 raise
-        return self._without_symbols(func, args, kwargs)
+        return retry(self, func, args, kwargs)
 
     def _twinned(self, arguments: Any) -> Any:
         tape, changed = self.recorder.tape, None
@@ -111,28 +120,6 @@ class Functions(TorchFunctionMode):
                 changed = changed or list(arguments)
                 changed[i] = twin
         return arguments if changed is None else type(arguments)(changed)
-
-    def _without_symbols(self, func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-        """For C++ that takes no symbolic size: let the operator's own rule answer, or else pin the sizes."""
-        tensors = [each for each in tree_leaves((args, kwargs)) if type(each) is DryTensor]
-        needs_autograd = _is_grad_enabled() and any(each.requires_grad for each in tensors)
-        if not needs_autograd and not self._dispatcher.takes_composites:
-            self._dispatcher.takes_composites = True
-            try:
-                with torch._C._AutoDispatchBelowAutograd():
-                    return self._call(func, (), args, kwargs)
-            finally:
-                self._dispatcher.takes_composites = False
-        reason = f"{getattr(func, '__name__', func)} takes no symbolic size"
-
-        def pinned(each: Any) -> Any:
-            if type(each) in (list, tuple, torch.Size):
-                return [pinned(item) for item in each]
-            if type(each) is DryTensor:
-                return each.expand(pinned(each.shape))
-            return self.reader.guards.pin(from_torch(each), reason) if type(each) is torch.SymInt else each
-
-        return func(*map(pinned, args), **{name: pinned(each) for name, each in kwargs.items()})
 
 
 def _calls_others(func: FunctionType) -> bool:

@@ -33,8 +33,6 @@ class TapeGraph(DryGraph):
         self.constants, self.initializers, self.defaults, self.caveats = {}, [], [], []
         self.buffers, self.frozen = [], []
         self._name_weights(modules, module_paths(modules.met.values(), tape.layers))
-        for index, name in tape.constant_names.items():
-            self._add_constant(index, name)
         self._name_the_rest(outputs)
         self.outputs = [self.name_of(index) for _, index in outputs]
         for position, node in tape.marks.items():
@@ -49,7 +47,7 @@ class TapeGraph(DryGraph):
         types, weight = self._tape.types, self._weights.get(self._tape.owners[index])
         if weight is not None and without_elements(types[weight]) is without_elements(types[index]):
             return self._names[weight]
-        return self._add_constant(index, f"constant_{index}")
+        return self._add_constant(index, self._tape.constant_names.get(index, f"constant_{index}"))
 
     def types(self) -> dict[str, Type]:
         return dict(zip(self._names.values(), map(self._tape.types.__getitem__, self._names)))
@@ -68,7 +66,10 @@ class TapeGraph(DryGraph):
 
     def _name_weights(self, modules: Modules, paths: Mapping[int, str]) -> None:
         tape = self._tape
-        unmade = {*tape.sources, *[index for position in self._skipped for index in _made(tape.steps[position])]}
+        unmade = {
+            *tape.sources,
+            *[index for position in self._skipped for index in _made(tape.steps[position])],
+        }
         for key, path in paths.items():
             for attribute, index, is_parameter, requires_grad in modules.weights_of.get(key, ()):
                 if index not in unmade:  # it was used, and then overwritten
@@ -128,7 +129,9 @@ class TapeGraph(DryGraph):
             if (holder := holders.setdefault(self._tape.owners[index], name)) is not name:
                 storages[name] = holder
         counts = [0, *accumulate(position not in self._skipped for position in range(self._length))]
-        releases = {holders[owner]: counts[after] for owner, after in self._releases.items() if owner in holders}
+        releases = {
+            holders[owner]: counts[after] for owner, after in self._releases.items() if owner in holders
+        }
         return Memory(storages, releases)
 
     @cached_property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Final
@@ -20,6 +20,7 @@ from foreshape.dims import (
     negate,
     substitute,
     substitute_in,
+    symbol,
 )
 from foreshape.dims.expr import REMAINDER, SIZE, Atom
 from foreshape.dims.learning import learn
@@ -27,6 +28,7 @@ from foreshape.errors import UsageError
 from foreshape.types import Real
 
 if TYPE_CHECKING:
+    from foreshape.engine.inference import Inference
     from foreshape.torch.dry.recording import Recorder
 
 # C++ that takes two sizes to be equal where broadcasting would do.
@@ -51,18 +53,35 @@ class Guards:
         """`measure` works out a size that depends on data; failing that, `supplied` asks the user."""
         self.found: list[Requirement] = []
         self.hints: dict[str, int] = {}
-        self.stated: set[str] = set()  # the hints that the user gave
-        self.doomed: set[object] = set()  # branches that, on an earlier try, led straight to an error
-        self.last_guess: tuple[object, int] | None = None  # the last branch by our own hints, and when
+        self._stated: set[str] = set()
+        self._doomed: set[object] = set()
+        self._guess: tuple[object, int] = None, -1  # the last branch by our own hints, and when it was
         self._run, self._here, self._progress = recorder.run, recorder.here, recorder.tape.steps.__len__
         self._measure, self._supplied = measure, supplied
+
+    def start(self, hints: dict[str, int], stated: Iterable[str], doomed: set[object]) -> None:
+        """`stated` are the hints that the user gave; `doomed`, branches that lead straight to an error."""
+        self.hints, self._stated, self._doomed = hints, hints.keys() & stated, doomed
+
+    def last_guess(self) -> object:
+        """The branch that our own hints chose, if no operator has run since."""
+        return self._guess[0] if self._guess[1] == self._progress() else None
+
+    def pin_all(self, failed: Inference) -> None:
+        """Make a number of every size, as near to its hint as what the failed run learned allows."""
+        self._meet(failed.run.facts.accepted)
+        fault = failed.faults[0]
+        reason = f"the code fails on symbolic sizes ({fault.error})"
+        for name, hint in self.hints.items():
+            self._run.facts.learn(condition := equal(symbol(name), hint))
+            self.found.append(Guard(condition, reason, fault.node))  # type: ignore[arg-type]
 
     def branch(self, condition: Condition) -> bool:
         answer = self._run.facts.decide(condition)
         if answer is not None:
             return answer
-        if isinstance(condition, Comparison) and not self.doomed.isdisjoint((condition, negate(condition))):
-            answer = condition not in self.doomed
+        if isinstance(condition, Comparison) and not self._doomed.isdisjoint((condition, negate(condition))):
+            answer = condition not in self._doomed
             self._require(condition if answer else negate(condition), "the code raises otherwise")
             return answer
         sizes = self._sizes(condition.symbols)
@@ -73,8 +92,8 @@ class Guards:
         options = condition.options if isinstance(condition, AnyOf) else [condition]
         for each in [condition] if answer else map(negate, options):
             self.keep(each, f"the code branches here{_following(sizes)}")
-            if sizes and self.stated.isdisjoint(sizes):
-                self.last_guess = each, self._progress()
+            if sizes and self._stated.isdisjoint(sizes):
+                self._guess = each, self._progress()
         return answer
 
     def is_several(self, size: Expr) -> bool:
@@ -125,12 +144,15 @@ class Guards:
 
     def sample(self) -> dict[str, int]:
         """The hints, moved where they must be to meet all that is known of the input sizes."""
-        known = [each for each in self._run.facts.accepted if all(s.name in self.hints for s in each.symbols)]
+        self._meet(self._run.facts.accepted)
+        return self.hints
+
+    def _meet(self, conditions: Iterable[Condition]) -> None:
+        known = [each for each in conditions if all(s.name in self.hints for s in each.symbols)]
         if broken_by(self.hints, known):
             moved = repairs(self.hints, sorted(known, key=str))
-            moved.sort(key=lambda sizes: sum(sizes[name] != self.hints[name] for name in self.stated))
+            moved.sort(key=lambda sizes: sum(sizes[name] != self.hints[name] for name in self._stated))
             self.hints = dict(moved[0]) if moved else self.hints
-        return self.hints
 
     def _sizes(self, symbols: frozenset[Atom]) -> dict[str, int] | None:
         hints = self.sample()

@@ -31,5 +31,7 @@ class Memo(dict[Key, _Answer], Generic[_Answer]):
     def keep(self, key: Key, answer: _Answer, calls: Iterable[Call]) -> None:
         self[key] = answer
         is_symbolic = any(part.is_symbolic if type(part) is Tensor else part in SYMBOLIC for part in key)
-        if not is_symbolic and all(call.name.startswith("aten::") for call in calls):  # others can be redefined
+        if not is_symbolic and all(
+            call.name.startswith("aten::") for call in calls
+        ):  # others can be redefined
             _SHARED.lookup((self._level, key))[:] = [answer]

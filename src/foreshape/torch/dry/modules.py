@@ -10,7 +10,9 @@ from typing import Any, Final, NamedTuple
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import UninitializedTensorMixin
 
+from foreshape.torch.dry.lazy import LazyWeights
 from foreshape.torch.dry.recording import Recorder
 from foreshape.torch.dry.tape import Layer, Tape
 from foreshape.torch.dry.tensors import DryTensor
@@ -29,6 +31,7 @@ class Modules:
         self.weights: set[int] = set()
         self.weights_of: dict[int, list[Weight]] = {}  # by the id of their module
         self.built_by = 0  # the steps before this one may be no more than the building of modules
+        self.lazy = LazyWeights(recorder)
         self.failed: Layer | None = None  # the first that an error came out of
         self._recorder, self._tape = recorder, recorder.tape
         self._new: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
@@ -47,7 +50,9 @@ class Modules:
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not any(type(p) is DryTensor and p._memory.tape is self._tape for p in _parameters(optimizer)):
-            self._save(optimizer.__dict__, optimizer.state, *optimizer.state.values(), *optimizer.param_groups)
+            self._save(
+                optimizer.__dict__, optimizer.state, *optimizer.state.values(), *optimizer.param_groups
+            )
 
     def note_state(self, optimizer: torch.optim.Optimizer) -> None:
         self._note_role(
@@ -74,6 +79,7 @@ class Modules:
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(contents or ())
         self._saved.clear()
+        self.lazy.restore()
 
     def call(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tape = self._tape
@@ -113,7 +119,16 @@ class Modules:
                 self._note_weight(module, attribute, tensor, False)
             pending += reversed(module._modules.values())  # type: ignore[arg-type]
 
+    def materialize(self, weight: Any, *args: Any, **kwargs: Any) -> None:
+        self.lazy.materialize(weight, *args, **kwargs)
+        if home := self.lazy.homes.get(id(weight)):
+            self._note_weight(*home, weight, isinstance(weight, torch.nn.Parameter))
+
     def _note_weight(self, module: Module, attribute: str, tensor: Any, is_parameter: bool) -> None:
+        if isinstance(tensor, UninitializedTensorMixin):
+            self.lazy.note(module, attribute, tensor)
+            self._save(module.__dict__, *module.__dict__.values())
+            return
         twin = None if tensor is None else self._recorder.twin(tensor)
         if type(twin) is not DryTensor:
             return
@@ -144,5 +159,7 @@ def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
 def _indices_in(output: Any, tape: Tape) -> tuple[int, ...]:
     if type(output) is DryTensor:
         return (output._index,) if output._memory.tape is tape else ()
-    items = output.values() if isinstance(output, dict) else output if isinstance(output, tuple | list) else ()
+    items = (
+        output.values() if isinstance(output, dict) else output if isinstance(output, tuple | list) else ()
+    )
     return tuple([index for each in items for index in _indices_in(each, tape)])

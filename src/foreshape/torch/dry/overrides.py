@@ -24,11 +24,11 @@ _Tensor: Final[Any] = torch.Tensor
 
 
 def _overrides(*functions: Any) -> Callable[[Callable[..., Any]], None]:
-    """Of methods. A tensor that has no twin, such as one inside `vmap`, is left to PyTorch."""
+    """A tensor that has no twin, such as one inside `vmap`, is left to PyTorch."""
 
     def register(override: Callable[..., Any]) -> None:
-        def guarded(mode: Functions, x: Any, *args: Any, **kwargs: Any) -> Any:
-            return override(mode, x, *args, **kwargs) if type(x) is DryTensor else NotImplemented
+        def guarded(mode: Functions, /, *args: Any, **kwargs: Any) -> Any:
+            return override(mode, *args, **kwargs) if args and type(args[0]) is DryTensor else NotImplemented
 
         OVERRIDES.update(dict.fromkeys(functions, guarded))
 
@@ -45,6 +45,7 @@ _overrides(_Tensor.__reduce_ex__)(lambda _, x, protocol: x.__reduce_ex__(protoco
 _overrides(_Tensor.data.__set__)(lambda _, x, other: x.become(other))
 _overrides(_Tensor.data_ptr)(lambda _, x: (x._memory.owner + 1) << 40)  # code compares these to find sharing
 _overrides(_Tensor.pin_memory)(lambda _, x, *__: x.clone())
+_overrides(torch._has_compatible_shallow_copy_type)(lambda *_: True)
 _overrides(_Tensor.record_stream)(lambda *_: None)
 _overrides(_Tensor.share_memory_)(lambda _, x: x)
 _overrides(_Tensor.__bool__)(lambda _, x: bool(x.item()))
@@ -92,6 +93,21 @@ def _numpy(mode: Functions, x: DryTensor, *, force: bool = False) -> Any:
     if not x.is_cpu and not force:
         raise TypeError(f"can't convert a {x.device} tensor to numpy; use Tensor.cpu() first")
     return numpy.asarray(_read(mode, x, _Tensor.numpy))
+
+
+@_overrides(torch.dropout)
+def _dropout(_: Functions, x: DryTensor, p: float, train: bool) -> Any:
+    """A GPU's kernel keeps its mask as bools."""
+    return torch.native_dropout(x, p, train)[0] if x.is_cuda and train and 0 < p < 1 else NotImplemented
+
+
+@_overrides(torch.nn.functional.scaled_dot_product_attention)
+def _attention(_: Functions, query: DryTensor, *args: Any, **kwargs: Any) -> Any:
+    """A GPU's fused kernels do dropout with no more memory, and the CPU's stands in for them."""
+    if not query.is_cuda:
+        return NotImplemented
+    named = dict(zip(("key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
+    return torch.nn.functional.scaled_dot_product_attention(query, **named | {"dropout_p": 0.0})
 
 
 def _upsampling(name: str) -> None:

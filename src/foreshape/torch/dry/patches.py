@@ -12,19 +12,25 @@ from typing import Any, Final, NamedTuple
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, UninitializedTensorMixin
 from torch.optim.optimizer import (
     Optimizer,
+    _foreach_supported_types,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from foreshape.torch.dry.autocast import Autocast
+from foreshape.torch.dry.evaluating import really
 from foreshape.torch.dry.modules import Modules
 from foreshape.torch.dry.recording import Recorder
+from foreshape.torch.dry.tensors import DryTensor
 
 
 class Active(NamedTuple):
     recorder: Recorder
     modules: Modules
+    autocast: Autocast
 
 
 _Patch = Callable[..., Any]  # takes the Active run, the original, its positional arguments and its keywords
@@ -71,6 +77,24 @@ def _apply(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
     return original(*twins, **kwargs)
 
 
+def _materialize(run: Active, original: Any, args: Any, kwargs: Any) -> None:
+    run.modules.materialize(*args, **kwargs)
+
+
+def _for_real(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
+    with really():
+        return original(*args, **kwargs)
+
+
+def _leave_autocast(run: Active, original: Any, args: Any, kwargs: Any) -> None:
+    run.autocast.weights.clear()
+    original()
+
+
+def _giving(answer: object) -> _Patch:
+    return lambda *_: answer
+
+
 def _draw(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
     """The original draws until every element is within bounds, which it reads."""
     with torch.no_grad():
@@ -86,6 +110,15 @@ _PATCHES: Final[list[tuple[Any, str, _Patch]]] = [
     *[(Module, name, _change) for name in ("register_forward_hook", "register_forward_pre_hook")],
     (torch.autograd.Function, "apply", _apply),
     (torch.autograd, "_engine_run_backward", _backward),
+    (UninitializedTensorMixin, "materialize", _materialize),
+    (UninitializedParameter, "__new__", _for_real),
+    (UninitializedBuffer, "__new__", _for_real),
+    (torch, "clear_autocast_cache", _leave_autocast),
+    (torch.cuda.amp.common, "amp_definitely_not_available", _giving(False)),
+    (torch.cuda, "is_bf16_supported", _giving(True)),
+    (torch.cuda, "current_device", _giving(0)),
+    (torch.cuda, "synchronize", _giving(None)),
+    (torch.cuda, "set_device", _giving(None)),
     (torch.nn.init, "_no_grad_trunc_normal_", _draw),
 ]
 
@@ -99,7 +132,11 @@ def _replace(owner: Any, name: str, patch: _Patch) -> None:
         run = _ACTIVE.get()
         return original(*args, **kwargs) if run is None else patch(run, original, args, kwargs)
 
-    setattr(owner, name, classmethod(replacement) if isinstance(stored, classmethod) else replacement)
+    setattr(
+        owner,
+        name,
+        type(stored)(replacement) if isinstance(stored, classmethod | staticmethod) else replacement,
+    )
     _UNDO.callback(setattr, owner, name, stored)
 
 
@@ -110,6 +147,8 @@ def patched(run: Active) -> Iterator[None]:
         if not _runs:
             _UNDO.enter_context(register_optimizer_step_pre_hook(_before_step))
             _UNDO.enter_context(register_optimizer_step_post_hook(_after_step))
+            _foreach_supported_types.append(DryTensor)  # optimisers take whole lists at once on a GPU
+            _UNDO.callback(_foreach_supported_types.remove, DryTensor)
             for each in _PATCHES:
                 _replace(*each)
         _runs += 1

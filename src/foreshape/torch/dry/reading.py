@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from foreshape.dims import Dim, Run, assume, equal, substitute, symbol
+from foreshape.dims import Dim, Expr, Run, assume, equal, is_exact, substitute, symbol
 from foreshape.dims.expr import SIZE, VALUE, Atom
-from foreshape.errors import ForeshapeError
+from foreshape.torch.calls import AtenCall, flat_outputs
 from foreshape.torch.dry.errors import UnknownValue
-from foreshape.torch.dry.evaluating import Data, evaluate
+from foreshape.torch.dry.evaluating import Data, evaluate, really, run_kernel
 from foreshape.torch.dry.guards import Guards
 from foreshape.torch.dry.recording import Recorder
 from foreshape.torch.dry.sites import Line, user_line
@@ -20,11 +21,13 @@ from foreshape.types.tensor import is_ordinary
 
 MAX_COUNTED: Final = 1 << 16  # elements of a tensor that is handed to a rule whole
 
+Sizes = dict[Dim, int]
+
 
 class Reader:
     def __init__(self, recorder: Recorder, values: Mapping[str, Any]) -> None:
         self._recorder, self._tape, self._values = recorder, recorder.tape, values
-        self._measured: dict[Atom, int] = {}
+        self._measured: Sizes = {}
         self._flags = 0
         self.input_names: dict[int, str] = {}
         self.guards = Guards(recorder, self._number_of, self.supplied)
@@ -38,7 +41,7 @@ class Reader:
         data = [each for each in found if each is not None]
         if len(data) < len(indices):
             return self.supplied(f"the value of a {self._tape.types[indices[0]]}")
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with really():
             value = compute(*[each.tensor for each in data])
         self._qualify(value, data)
         return value
@@ -50,7 +53,8 @@ class Reader:
             return value
         raise UnknownValue(
             f"the code reads {what} at {line}, and a dry run cannot know it: it comes from weights, "
-            f"inputs or chance.\nSupply it with values={{{line.short!r}: ...}}, in dry_run or fs.infer."
+            f"inputs or chance.\nSupply it with values={{{line.short!r}: ...}} in dry_run or fs.infer, "
+            f"or with --value {line.short}=... on the command line."
         )
 
     def _qualify(self, value: Any, data: Sequence[Data]) -> None:
@@ -74,41 +78,54 @@ class Reader:
         self._recorder.run.node = self._recorder.here()
         assume(statement)
 
-    def counted(self, index: int, *, exactly: bool) -> Tensor:
-        """A type with all its elements, if they are at hand. With `exactly`, not by hints or examples."""
-        held = self._tape.types[index]
-        data = None if held.value is not None and not held.is_symbolic else self.data_of(index)
-        if data is None or data.tensor.numel() > MAX_COUNTED or (exactly and (data.inputs or data.symbols)):
-            return held if exactly else held.map(self._at_hints)
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            elements = [each + 0 for each in data.tensor.reshape(-1).tolist()]
-            if data.tensor.is_complex() or not all(map(is_ordinary, elements)):
-                return held
-            return Tensor(held.dtype, data.tensor.shape, elements, device=held.device)
+    def with_elements(self, index: int) -> Tensor:
+        """A tensor's type, with all its elements if they follow from neither hints nor examples."""
+        data = self._data(index, exactly=True)
+        return _valued(self._tape.types[index], data)
 
-    def _at_hints(self, size: Dim) -> Dim:
-        return substitute(size, self.guards.sample())
+    def measure(
+        self, call: AtenCall, inputs: Sequence[int], outputs: Sequence[Tensor], exactly: bool
+    ) -> Sizes:
+        """The sizes of a call's outputs that depend on data, as far as the data is at hand."""
+        found = [self._data(index, exactly) for index in inputs]
+        hints = {} if exactly else self.guards.sample()
+        call = call.map(lambda size: substitute(size, hints))
+        if not any(found) or not all(type(size) is not Expr for size in tree_leaves(call.template)):
+            return {}
+        if all(found) and torch.Tag.nondeterministic_seeded not in call.overload.tags:
+            with really():
+                shapes: list[Any] = [
+                    each.shape for each in run_kernel(call, [each.tensor for each in found if each])
+                ]
+        else:  # the rule can count what a mask keeps, with no data for what it is laid over
+            given = [self._tape.types[index].map(lambda size: substitute(size, hints)) for index in inputs]
+            with Run():
+                shapes = [each.dims for each in flat_outputs(call.infer([*map(_valued, given, found)]))]
+        pairs = [pair for held, shape in zip(outputs, shapes) for pair in zip(held.dims, shape)]
+        return {size: number for size, number in pairs if not is_exact(size) and isinstance(number, int)}
+
+    def _data(self, index: int, exactly: bool) -> Data | None:
+        data = self.data_of(index)
+        return None if data is None or (exactly and (data.inputs or data.symbols)) else data
 
     def _number_of(self, size: Atom) -> int | None:
         if size.kind == SIZE:
             return self.guards.sample().get(size.name)
-        if size not in self._measured:
-            self._measure(size)
-        return self._measured.get(size)
+        tape, made = self._tape, self._recorder.run.unknowns.get(size.name)
+        if made and size.expr not in self._measured:
+            for position in [position for position, node in tape.marks.items() if node is made.node]:
+                call, inputs, first, _ = tape.steps[position]
+                outputs = tape.types[first : first + call.output_count]
+                self._measured |= self.measure(call, inputs, outputs, exactly=False)
+        return self._measured.get(size.expr)
 
-    def _measure(self, size: Atom) -> None:
-        """Ask again the rule that made the unknown, now with the elements that its inputs have at the hints."""
-        tape, run = self._tape, self._recorder.run
-        made = run.unknowns.get(size.name)
-        for position in [position for position, node in tape.marks.items() if made and node is made.node]:
-            call, inputs, first, _ = tape.steps[position]
-            given = [self.counted(each, exactly=False) for each in inputs]
-            try:
-                with Run():
-                    result = call.map(self._at_hints).infer(given)
-            except ForeshapeError:
-                return
-            for held, found in zip(tape.types[first:], [result] if type(result) is Tensor else result):
-                for formula, number in zip(held.dims, found.dims):
-                    if formula is size.expr and isinstance(number, int):
-                        self._measured[size] = number
+
+def _valued(held: Tensor, data: Data | None) -> Tensor:
+    with really():
+        if data is None or data.tensor.numel() > MAX_COUNTED or data.tensor.is_complex():
+            return held
+        elements = [each + 0 for each in data.tensor.reshape(-1).tolist()]
+        shape = data.tensor.shape
+    return (
+        Tensor(held.dtype, shape, elements, device=held.device) if all(map(is_ordinary, elements)) else held
+    )

@@ -54,7 +54,9 @@ class Recipe(NamedTuple):
             if form is None:
                 holders.append(tensors[slot])
             else:
-                memory = Storage(tape, tape.owners[slots[slot]]) if holder is None else holders[holder]._memory
+                memory = (
+                    Storage(tape, tape.owners[slots[slot]]) if holder is None else holders[holder]._memory
+                )
                 holders.append(dry_tensor(form, slots[slot], memory))
         return holders[-1] if container is None else container(holders[len(tensors) :])
 
@@ -101,7 +103,9 @@ def recipe_of(tape: Tape, tensors: Sequence[DryTensor], first: int, done: int, r
         [
             _Result(same[id(each)], None, None)
             if id(each) in same
-            else _Result(slots[each._index], each._form, h if (h := storages.index(each._memory)) < i else None)
+            else _Result(
+                slots[each._index], each._form, h if (h := storages.index(each._memory)) < i else None
+            )
             for i, each in enumerate(results, count)
         ],
         None if is_lone else type(result),

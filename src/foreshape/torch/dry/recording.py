@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
-from torch.nn import Parameter
+from torch.nn.parameter import Parameter
 
 from foreshape.dims import Run
 from foreshape.errors import UsageError
@@ -63,17 +63,20 @@ class Recorder:
         if found := self._twins.get(id(tensor)):
             return found[1]
         with torch._C.DisableTorchFunction():
-            if type(tensor) is not Parameter and (is_functorch_wrapped_tensor(tensor) or wraps_others(type(tensor))):
+            if type(tensor) is not Parameter and _has_no_twin(tensor):
                 return tensor
             key = tensor._memory if type(tensor) is DryTensor else tensor.untyped_storage()._cdata
             twin = self.constant(tensor, self._storages.get(key))
             self._storages[key] = twin._memory
-            self._twins[id(tensor)] = tensor, twin
+            self.pair(tensor, twin)
             if tensor.requires_grad:
                 twin.requires_grad = True
                 if tensor.is_leaf and tensor.grad is not None:
                     twin.grad = self.twin(tensor.grad)
         return twin
+
+    def pair(self, tensor: torch.Tensor, twin: DryTensor) -> None:
+        self._twins[id(tensor)] = tensor, twin
 
     def constant(self, tensor: torch.Tensor, memory: Storage | None = None) -> DryTensor:
         held = type_of(tensor)
@@ -114,6 +117,10 @@ class Recorder:
         self._storages.clear()
 
 
+def _has_no_twin(tensor: torch.Tensor) -> bool:
+    return is_functorch_wrapped_tensor(tensor) or wraps_others(type(tensor))
+
+
 def wraps_others(kind: type[torch.Tensor]) -> bool:
     """Whether it is a subclass that answers operators itself, by running others."""
     return kind is not DryTensor and kind.__torch_dispatch__ is not _DISPATCH_DISABLED
@@ -128,12 +135,14 @@ def type_of(tensor: torch.Tensor) -> Tensor:
         return held
     if tensor.layout != torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_OF:
         raise UsageError(f"a dry run takes dense tensors only, and this is {tensor.layout}, {tensor.dtype}")
-    return _type(tensor.dtype, tensor.shape, tensor.stride(), tensor.device)
+    return _type(tensor.dtype, tensor.size(), tensor.stride(), tensor.device)
 
 
 @lru_cache(4096)
 def _type(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], device: torch.device) -> Tensor:
-    return laid(Tensor(DTYPE_OF[dtype], shape, device=None if device.type == "meta" else device_name(device)), strides)
+    return laid(
+        Tensor(DTYPE_OF[dtype], shape, device=None if device.type == "meta" else device_name(device)), strides
+    )
 
 
 def _with_few_elements(held: Tensor, tensor: torch.Tensor) -> Tensor:
@@ -141,7 +150,9 @@ def _with_few_elements(held: Tensor, tensor: torch.Tensor) -> Tensor:
     if tensor.numel() > (MAX_CARRIED if is_whole else 1) or tensor.is_complex():
         return held
     with torch._C._DisableTorchDispatch():
-        elements: list[Any] = [each + 0 for each in (tensor.reshape(-1).tolist() if tensor.ndim else [tensor.item()])]
+        elements: list[Any] = [
+            each + 0 for each in (tensor.reshape(-1).tolist() if tensor.ndim else [tensor.item()])
+        ]
     if not all(map(is_ordinary, elements)):
         return held
     return Tensor(held.dtype, held.shape, elements, strides=held.strides, device=held.device)

@@ -20,9 +20,9 @@ from foreshape.errors import ShapeError, UsageError
 from foreshape.torch.dry.dispatch import Dispatcher
 from foreshape.torch.dry.errors import DryRunError
 from foreshape.torch.dry.functions import Functions
+from foreshape.torch.dry.graphs import TapeGraph
 from foreshape.torch.dry.guards import GUARDS
 from foreshape.torch.dry.modules import Modules
-from foreshape.torch.dry.graphs import TapeGraph
 from foreshape.torch.dry.nodes import DryNode
 from foreshape.torch.dry.patches import Active, patched
 from foreshape.torch.dry.reading import Reader
@@ -50,6 +50,7 @@ class DryRun:
             raise UsageError("a dry run can be entered once; call dry_run() again")
         recorder = self.recorder
         dispatcher = Dispatcher(recorder, self.reader, self._refuse)
+        functions = Functions(recorder, self.reader, dispatcher)
         with ExitStack() as exits:
             exits.enter_context(_apart_from_other_dry_runs())
             exits.callback(torch.set_rng_state, torch.get_rng_state())
@@ -59,9 +60,9 @@ class DryRun:
             exits.callback(GUARDS.reset, GUARDS.set(self.reader.guards))
             exits.callback(recorder.close)
             exits.callback(self.modules.meet)
-            exits.enter_context(patched(Active(recorder, self.modules)))
+            exits.enter_context(patched(Active(recorder, self.modules, functions.autocast)))
             exits.enter_context(dispatcher)
-            exits.enter_context(Functions(recorder, self.reader, dispatcher))
+            exits.enter_context(functions)
             self._exits = exits.pop_all()
         return self
 
@@ -103,9 +104,7 @@ class DryRun:
         graph = TapeGraph(tape, self.modules, self.reader.input_names)
         node.inputs = [graph.name_of(each._index) for each in tensors]
         error = reason if isinstance(reason, ShapeError) else ShapeError(str(reason))
-        fault = Fault(
-            node, error.with_traceback(None), graph, [tape.types[each._index] for each in tensors]
-        )
+        fault = Fault(node, error.with_traceback(None), graph, [tape.types[each._index] for each in tensors])
         refusal = DryRunError(str(fault))
         refusal.fault = fault if isinstance(reason, ShapeError) else None
         return refusal

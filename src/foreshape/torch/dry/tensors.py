@@ -82,7 +82,8 @@ class DryTensor(torch.Tensor):
 
     def become(self, other: DryTensor) -> None:
         """What `self.data = other` does."""
-        _set_data(self, other)
+        with torch._C._DisableTorchDispatch():
+            _set_data(self, other)
         self._form, self._index, self._memory = other._form, other._index, other._memory
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

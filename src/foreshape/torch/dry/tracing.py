@@ -91,34 +91,43 @@ class Tracer:
         """Run the code at these sizes. A fault ends the run, and is kept."""
         doomed: set[object] = set()
         while True:
-            dry = DryRun(self.values)
-            dry.reader.guards.doomed = doomed
-            inference = self._try(dry, dims)
-            guess, when = dry.reader.guards.last_guess or (None, -1)
-            is_refused = inference.faults and inference.faults[0].node.call is PYTHON
-            if not is_refused or when < len(dry.recorder.tape.steps) or len(doomed) == MAX_TRIES:
+            inference, guess = self._try(dims, doomed)
+            if not inference.faults or inference.faults[0].node.call is not PYTHON:
                 return inference
-            doomed = {*doomed, guess}  # as with `if h != 224: raise`, which is a requirement and no guard
+            if guess is None or len(doomed) == MAX_TRIES:
+                break
+            doomed.add(guess)  # as with `if h != 224: raise`, which is a requirement and no guard
+        # Code such as `isinstance(size, int)` fails on a symbol, and says nothing against the model.
+        return self._try(dims, doomed, inference)[0] if inference.free_sizes else inference
 
-    def _try(self, dry: DryRun, dims: Mapping[str, int | str]) -> Inference:
+    def _try(
+        self, dims: Mapping[str, int | str], doomed: set[object], failed: Inference | None = None
+    ) -> tuple[Inference, object]:
+        """Also the branch, taken by our own hints, after which nothing more ran. After `failed`, on numbers."""
+        dry = DryRun(self.values)
+        guards, run = dry.reader.guards, dry.recorder.run
         outputs: list[tuple[str, int]] = []
         faults, result = [], None
         with dry:
-            sizes, types = start_run(dry.recorder.run, self._types, dims, self.assume)
-            dry.reader.guards.hints = _hints(list(types.values()), self._stated)  # type: ignore[arg-type]
-            dry.reader.guards.stated = self._stated.keys() & dry.reader.guards.hints.keys()
+            sizes, declared = start_run(run, self._types, dims, self.assume)
+            guards.start(_hints([*declared.values()], self._stated), self._stated, doomed)
+            if failed:
+                guards.pin_all(failed)
+            types = {path: each.map(run.facts.simplify) for path, each in declared.items()}
             given = map_inputs(self._named, "", lambda path, _: self._input(dry, path, types[path]))
             try:
                 result = self._run(dry, given)
                 found = [(path, dry.recorder.twin(each)) for path, each in tensors_by_path(result)]
                 outputs = [(path, each._index) for path, each in found if type(each) is DryTensor]
             except Exception as error:
-                faults.append(_fault(error, dry))
+                faults.append(_fault(error, dry, guards.hints if failed else {}))
         inference = dry.inference(outputs)
         inference.sizes, inference.faults = sizes, faults
         graph: Any = inference.graph
+        graph.inputs.update(declared)
+        inference.types.update(declared)
         graph.feed, graph.pack = self._feed, partial(_pack, result, graph.outputs)
-        return inference
+        return inference, guards.last_guess()
 
     def _feed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = list(self._named)[: self._positional] + positional_names(self.model)[self._positional :]
@@ -158,7 +167,7 @@ def _device_of(model: Callable[..., Any]) -> str | None:
     return None if first is None else type_of(first).device
 
 
-def _hints(types: Sequence[Tensor], stated: Mapping[str, int]) -> dict[str, int]:
+def _hints(types: Sequence[Any], stated: Mapping[str, int]) -> dict[str, int]:
     """A different number for each size, so that no two seem equal by chance."""
     leading = set(size_names(Tensor(each.dtype, each.dims[:1]) for each in types if each.rank > 1))
     small = [each for each in _LEADING_HINTS if each not in stated.values()]
@@ -177,11 +186,17 @@ def _hints(types: Sequence[Tensor], stated: Mapping[str, int]) -> dict[str, int]
     return hints
 
 
-def _fault(error: Exception, dry: DryRun) -> Fault:
+def _fault(error: Exception, dry: DryRun, sizes: Mapping[str, int]) -> Fault:
     """Whatever the model's own code raises is a fault of the model, at these sizes."""
     if isinstance(error, DryRunError) and error.fault:
         return error.fault
     if isinstance(error, ForeshapeError) and not isinstance(error, ShapeError):
         raise error
     node = DryNode(PYTHON, (), (), Site(dry.modules.failed, raising_line(error)))
-    return Fault(node, ShapeError(f"it raises {type(error).__name__}: {error}"), dry.inference().graph, ())
+    at = "".join(f"{', ' if i else 'at '}{name}={size}" for i, (name, size) in enumerate(sizes.items()))
+    return Fault(
+        node,
+        ShapeError(f"{at}{at and ' '}it raises {type(error).__name__}: {error}"),
+        dry.inference().graph,
+        (),
+    )
