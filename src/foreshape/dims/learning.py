@@ -217,7 +217,9 @@ def _record_equality(facts: Facts, zero: Dim, core: Expr, value: int) -> bool:
 def _rewrite(facts: Facts, atom: Atom, replacement: Dim) -> list[bool | Condition]:
     """Replace an atom from now on. Returns what was known of it, to be learned of its replacement."""
     for old, value in facts.rewrites.items():  # so that no long chain of rewrites forms
-        if isinstance(value, Expr) and value.is_plain and atom in value.symbols:
+        if value is atom.expr:
+            facts.rewrites[old] = replacement
+        elif isinstance(value, Expr) and value.is_plain and atom in value.symbols:
             facts.rewrites[old] = substitute(value, {atom.name: replacement})
     facts.rewrites[atom] = replacement
     inherited: list[bool | Condition] = []
