@@ -88,6 +88,12 @@ def test_a_scan_runs_once_for_each_row():
     assert (str(cost.flops), str(cost.other_flops)) == ("32*t", "4*t")
 
 
+def test_a_sequence_map_runs_once_for_each_item():
+    cost = cost_of("""g (float[n,4] x) => (seq(float[]) y) { s = SplitToSequence(x)
+        y = SequenceMap(s) <body = each (float[1,4] row) => (float[1,4] out) { out = MatMul(row, w) }> }""")
+    assert str(cost.flops) == "32*n"
+
+
 def test_functions_that_unroll_without_end_are_refused():
     define = """<domain: "acme", opset_import: ["" : 23, "acme" : 1]>
         F{} (a) => (c) {{ b = {call}(a)  c = {call}(b) }}"""

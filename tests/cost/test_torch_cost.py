@@ -5,6 +5,7 @@ import torch
 from support.real_cost import inference_peak, real_flops, training_peak
 from support.small_models import scratch_registry
 from torch import nn
+from torch._higher_order_ops import map as map_rows
 from torch.nn import functional
 
 import foreshape as fs
@@ -117,6 +118,27 @@ def test_an_exported_branch_gives_a_range():
     cost = result.cost()
     assert cost.bounds(cost.flops) == (128, 256)
     assert [each.node.call.name for each in result.place().syncs] == ["higher_order::cond"]
+
+
+def test_an_exported_map_runs_once_for_each_row():
+    class Mapping(nn.Module):
+        def forward(self, rows, x):
+            return map_rows(lambda row, x: row @ x, rows, x)
+
+    rows, x = torch.ones(5, 4, 4), torch.ones(4, 4)
+    assert fs.infer(torch.export.export(Mapping(), (rows, x))).cost().flops == real_flops(lambda: rows @ x)
+
+
+def test_a_fused_lstm_costs_what_its_steps_do():
+    module, x = nn.LSTM(4, 6, 2, bidirectional=True), torch.ones(5, 2, 4)
+    flops = fs.infer(module, inputs=[x]).cost().flops
+    assert flops == real_flops(lambda: module.double()(x.double()))  # which has no fused kernel
+
+
+def test_a_grouped_convolution_trains_as_its_groups_would_apart():
+    group = nn.Conv2d(1, 1, 3)
+    cost = fs.infer(nn.Conv2d(4, 4, 3, groups=4), inputs=["float32[1, 4, 5, 5]"], train="none").cost()
+    assert cost.flops == 4 * real_flops(lambda: group(torch.ones(1, 1, 5, 5)).sum().backward())
 
 
 def test_tied_weights_count_once():

@@ -105,9 +105,9 @@ def _show_tallies(
     kept = set(
         sorted(tallies, key=lambda name: _weight(tallies[name]), reverse=True)[: None if whole else limit]
     )
-    columns = ("flops", "other_flops", "weight_bytes", "moved_bytes")
-    if not whole and not all(isinstance(each.moved_bytes, int) for each in tallies.values()):
-        columns = ("flops", "weight_bytes")  # type: ignore[assignment]  # four formulas do not fit on a line
+    columns = ["flops", "other_flops", "weight_bytes", "moved_bytes"]
+    if not whole and cost.schedule.inference.free_sizes:
+        columns = ["flops", "weight_bytes"]  # four formulas do not fit on a line
     rows = [
         (
             name,

@@ -12,8 +12,8 @@ function showDetails() {
   const losses = model.losses.filter(([, tensors]) => tensors.includes(tensor));
   const parts = [
     element("h2", code(names[tensor])),
-    element("p", code(text), shape ? element("code.faint", ` = ${shape}`) : null),
-    element("p.faint", amount(bytes, inBytes), amountText(bytes, inBytes) === null ? " bytes" : "", ...(storages[tensor] < 0 ? [] : [", in the memory of ", tensorLink(storages[tensor])])),
+    element("p", code(text)),
+    element("p.faint", shape ? code(`${shape}, `) : null, amount(bytes, inBytes), amountText(bytes, inBytes) === null ? " bytes" : "", ...(storages[tensor] < 0 ? [] : [", in the memory of ", tensorLink(storages[tensor])])),
     ...shardingDetails(tensor),
     ...axisDetails(tensor),
     ...(losses.length ? [element("h3", "Why it is not exact"), ...losses.map(([cause]) => element("p", cause))] : []),
@@ -26,7 +26,7 @@ function axisDetails(tensor) {
   const { chains, origins, types } = model.tensors;
   const sizes = model.types[types[tensor]][3];
   const axes = chains[origins[tensor]].map((step, axis) =>
-    element("div", element("span.faint", `axis ${axis}  `), element("b", code(sizeText(sizes[axis]))), element("ol", ...stepsFrom(step).map(stepItem))),
+    element("div", element("span.faint", `axis ${axis}: `), element("b", code(sizeText(sizes[axis]))), element("ol", ...stepsFrom(step).map(stepItem))),
   );
   return axes.length ? [element("h3", "Where its sizes came from"), ...axes] : [];
 }

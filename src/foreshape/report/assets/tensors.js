@@ -15,7 +15,7 @@ class TensorTable {
     this.view = byId("tensors");
     const headings = ["Name", "Type", "At these sizes", "Bytes", "Operator", ...(model.plan ? ["Sharding"] : [])];
     byId("columns").append(...headings.map((text) => element(text === "Bytes" ? "span.number" : "span", text)));
-    this.view.parentElement.style.setProperty("--columns", `3.4fr 4fr 2.4fr 1.5fr 1.7fr${model.plan ? " 1.2fr" : ""}`);
+    this.view.parentElement.style.setProperty("--columns", `3fr 4.7fr 2.3fr 1.3fr 1.7fr${model.plan ? " 1.4fr" : ""}`);
     this.view.onscroll = () => this.#fill();
     this.view.onkeydown = (event) => this.#move(event);
     byId("search").oninput = () => this.search();
@@ -77,7 +77,7 @@ class TensorTable {
       titled(code(text), text),
       element("code.faint", shapeText(type)),
       element("span.number", amount(bytes, inBytes)),
-      element("span.faint", operatorOf(tensor)),
+      titled(element("span.faint", operatorOf(tensor).replace(/^.*::|\.default$/g, "")), operatorOf(tensor)),
       model.plan ? code(model.plan.tensors[tensor]?.[0] ?? "") : null,
     );
     Object.assign(row, { role: "option", ariaSelected: tensor === page.selected, onclick: () => selectTensor(tensor) });
