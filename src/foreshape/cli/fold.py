@@ -12,6 +12,7 @@ import click
 
 from foreshape.cli.options import Request, onnx_options
 from foreshape.cli.output import complain, print_json, say, table
+from foreshape.cli.verify import parse_feeds
 from foreshape.errors import UsageError
 
 if TYPE_CHECKING:
@@ -25,7 +26,13 @@ _UNITS: Final = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 @onnx_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the folded model.")
 @click.option("--verify", is_flag=True, help="First compare its outputs with the original's in onnxruntime.")
-@click.option("--feed", "feeds", multiple=True, metavar="FILE", help="Verify on the inputs in an .npz file.")
+@click.option(
+    "--feed",
+    "feeds",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="Verify on your own arrays, as `verify` does.",
+)
 @click.option(
     "--max-growth", default="1MB", show_default=True, metavar="BYTES", help="What one folded node may add."
 )
@@ -47,7 +54,7 @@ def command(
         max_growth=_bytes(max_growth),
         progress=_Progress(),
     )
-    runs = folded.verify(*feeds) if verify or feeds else []
+    runs = folded.verify(*parse_feeds(feeds)) if verify or feeds else []
     if output:
         folded.save(output)
     before, after = folded.before, folded.after

@@ -19,10 +19,14 @@ def inline_branches(draft: Draft) -> None:
 
 
 def _taken_branch(draft: Draft, node: Node) -> OnnxGraph | None:
-    """A branch that cannot run is never taken. Left in, it could keep a runtime from loading the model."""
-    condition, attributes = draft.tensor(node.inputs[0]).value, node.call.attributes
-    sides = {(0,): attributes["then_branch"], (1,): attributes["else_branch"]}  # by what rules each out
-    possible = [body for excuse, body in sides.items() if condition != excuse and body in draft.shared.bodies]
+    sides: list[OnnxGraph] = [node.call.attributes[name] for name in ("else_branch", "then_branch")]
+    (condition,) = draft.tensor(node.inputs[0]).value or (None,)
+    if isinstance(condition, int):
+        sides = [sides[condition]]
+    elif any(draft.tensor(name).formulas for name in node.inputs):
+        return None
+    # On fixed sizes a runtime can see that a branch cannot run, and would refuse to load the model.
+    possible = [side for side in sides if side in draft.shared.bodies]
     return possible[0] if len(possible) == 1 else None
 
 

@@ -48,9 +48,14 @@ def compare(
 
     def run_each(model: ModelProto, role: str, numbers: Sequence[int]) -> dict[int, _Outputs | Refusal]:
         progress(f"loading the {role} model in onnxruntime")
-        retyped = {name: inference.graph.inputs[name] for name in given.inputs if role == "original"}
+        retyped = {name: inference.graph.inputs[name] for name in given.inputs}
         try:
-            session = Session(_seeded(with_weights(model)), folder=given.folder, inputs=retyped)
+            session = Session(
+                _seeded(with_weights(model)),
+                folder=given.folder,
+                inputs=retyped,
+                as_declared=role == "folded",
+            )
         except Refusal as refusal:
             raise ModelError(f"cannot verify, as the {role} model does not load: {refusal}") from None
         found: dict[int, _Outputs | Refusal] = {}
