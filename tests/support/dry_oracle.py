@@ -9,6 +9,8 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -82,16 +84,27 @@ def _agrees(outputs: Any, found: list[Any], sizes: dict[str, int]) -> bool:
     )
 
 
+def _report(position: int) -> Counter[str]:
+    info, counts = op_db[position], Counter[str]()
+    for is_backward in (False, True)[: 1 + info.supports_autograd]:
+        found = list(verdicts(info, is_backward))
+        counts.update(verdict.partition(":")[0] for verdict in found)
+        for verdict in [verdict for verdict in found if ":" in verdict][:1]:
+            print(info.full_name, "backward" * is_backward, " ".join(verdict.split())[:260], flush=True)
+    return counts
+
+
 if __name__ == "__main__":
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
-    counts: Counter[str] = Counter()
-    for each in op_db:
-        if torch.float32 in each.supported_dtypes("cpu") and each.full_name >= "".join(sys.argv[1:]):
-            for is_backward in (False, True)[: 1 + each.supports_autograd]:
-                found = list(verdicts(each, is_backward))
-                counts.update(verdict.partition(":")[0] for verdict in found)
-                for verdict in [verdict for verdict in found if ":" in verdict][:1]:
-                    print(each.full_name, "backward" * is_backward, " ".join(verdict.split())[:300], flush=True)
-    print(counts)
+    fs.infer(lambda x: x + 1, inputs=["float32[n]"])  # so that every child starts with the rules loaded
+    total, pool = Counter[str](), ProcessPoolExecutor(1, get_context("fork"))
+    for i, each in enumerate(op_db):
+        if torch.float32 in each.supported_dtypes("cpu") and each.name in (sys.argv[1:] or [each.name]):
+            try:
+                total += pool.submit(_report, i).result()
+            except BrokenProcessPool:  # some real kernels do not survive sizes that they never checked
+                print(each.full_name, "crashed")
+                pool = ProcessPoolExecutor(1, get_context("fork"))
+    print(total)

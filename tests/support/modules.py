@@ -83,7 +83,9 @@ class RealRun(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **kwargs or {})
         if func.namespace == "aten" and func._opname not in ("detach", "lift_fresh", "_local_scalar_dense"):
             self.calls.append((func._opname, described(result)))

@@ -24,7 +24,9 @@ def _peak(result):
     """Of the tensors that nodes make."""
     graph, live, peak = result.inference.graph, {}, 0
     for count, node in enumerate(graph.nodes):
-        live = {name: size for name, size in live.items() if graph.memory.releases.get(name, math.inf) > count}
+        live = {
+            name: size for name, size in live.items() if graph.memory.releases.get(name, math.inf) > count
+        }
         for name in node.outputs:
             if name not in graph.memory.storages and not node.is_read:
                 live[name] = result[name].count * BITS[result[name].dtype] // 8
@@ -67,7 +69,10 @@ def _checkpointed(model, x):
     checkpoint(_loss, model, x, use_reentrant=False).backward()
 
 
-MODELS = {"encoder": (Encoder, torch.ones(2, 5, dtype=torch.int64)), "convnet": (convnet, torch.ones(2, 3, 9, 12))}
+MODELS = {
+    "encoder": (Encoder, torch.ones(2, 5, dtype=torch.int64)),
+    "convnet": (convnet, torch.ones(2, 3, 9, 12)),
+}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -223,7 +228,11 @@ def test_real_modules_and_global_state_are_left_as_they_were(fails):
     model = _Forgetful()
     optimizer = torch.optim.SGD(model.norm.parameters(), momentum=0.9)
     model.norm.bias.grad = gradient = torch.ones(3)
-    weights, methods, seed = copy.deepcopy(model.norm.state_dict()), dict(vars(nn.Module)), torch.get_rng_state()
+    weights, methods, seed = (
+        copy.deepcopy(model.norm.state_dict()),
+        dict(vars(nn.Module)),
+        torch.get_rng_state(),
+    )
     with pytest.raises(KeyError) if fails else torch.enable_grad(), dry_run():
         torch.manual_seed(5)
         model.norm.double().float().cuda().cpu()
@@ -235,7 +244,12 @@ def test_real_modules_and_global_state_are_left_as_they_were(fails):
         if fails:
             raise KeyError
     torch.testing.assert_close(model.norm.state_dict(), weights, rtol=0, atol=0)
-    assert (model.training, model.seen, hasattr(model, "last"), hasattr(model, "cache")) == (True, [], False, False)
+    assert (model.training, model.seen, hasattr(model, "last"), hasattr(model, "cache")) == (
+        True,
+        [],
+        False,
+        False,
+    )
     assert model.norm.weight.grad is None
     assert model.norm.bias.grad is gradient
     assert gradient.tolist() == [1, 1, 1]
@@ -267,7 +281,7 @@ def test_cuda_works_with_no_gpu():
     assert any("_foreach_" in node.call.name for node in run.result.inference.graph.nodes)
 
 
-@pytest.mark.filterwarnings("ignore:torch.chain_matmul")
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_cuda_autocast_follows_pytorchs_own_lists():
     from torch.testing._internal.autocast_test_lists import AutocastTestLists
 
@@ -280,7 +294,9 @@ def test_cuda_autocast_follows_pytorchs_own_lists():
         ]  # fmt: skip
         found = {}
         for home, cases, dtype in expected:
-            for name, args, *rest in [case for case in cases if case[0] != "einsum" and "cudnn" not in case[0]]:
+            for name, args, *rest in [
+                case for case in cases if case[0] != "einsum" and "cudnn" not in case[0]
+            ]:
                 with torch.autocast("cuda"):
                     output = getattr(home, name)(*args, **rest[0] if rest else {})
                 found[name] = (output[0] if isinstance(output, tuple) else output).dtype == dtype

@@ -49,7 +49,7 @@ def by_name(function: Callable[..., Any], inputs: Any) -> tuple[dict[str, Any], 
 
 
 def map_inputs(given: Any, path: str, convert: Callable[[str, Any], Any]) -> Any:
-    """Convert each example tensor and each type. Other objects are copied, since the model may change them."""
+    """Convert each example tensor and each type. Other objects are copied: the model may change them."""
     if isinstance(given, str):
         return convert(path, parse_type(given)) if _TYPE.fullmatch(given) else given
     if isinstance(given, torch.Tensor | Tensor):

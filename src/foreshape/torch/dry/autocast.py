@@ -1,4 +1,4 @@
-"""CUDA's autocast. C++ sees our tensors on the CPU, where it keeps other lists, so this converts them first."""
+"""CUDA's autocast. C++ sees our tensors on the CPU, which has other lists, so they are converted here."""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -9,18 +9,31 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from foreshape.torch.dry.tensors import DryTensor
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # The lists of ATen/autocast_mode.h, by the names of the Python functions that lead to those operators.
-_LOWER: Final = frozenset(
-    ["_convolution", "conv1d", "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution", "prelu", "addmm", "addmv", "addr", "matmul", "__matmul__", "__rmatmul__", "linalg_matmul", "einsum", "mm", "mv", "linalg_vecdot", "linear", "addbmm", "baddbmm", "bmm", "chain_matmul", "linalg_multi_dot", "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "scaled_dot_product_attention"]
+_LOWER: Final = _names(
+    "_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d "
+    "convolution prelu addmm addmv addr matmul __matmul__ __rmatmul__ linalg_matmul einsum mm mv "
+    "linalg_vecdot linear addbmm baddbmm bmm chain_matmul linalg_multi_dot lstm gru rnn_tanh rnn_relu "
+    "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention"
 )
-_SINGLE: Final = frozenset(
-    ["acos", "asin", "cosh", "erfinv", "exp", "expm1", "log", "log10", "log2", "log1p", "reciprocal", "__rdiv__", "rsqrt", "sinh", "tan", "pow", "__pow__", "__rpow__", "square", "softplus", "layer_norm", "native_layer_norm", "rms_norm", "group_norm", "frobenius_norm", "nuclear_norm", "cosine_similarity", "poisson_nll_loss", "cosine_embedding_loss", "nll_loss", "nll_loss2d", "nll_loss_nd", "cross_entropy_loss", "hinge_embedding_loss", "kl_div", "l1_loss", "smooth_l1_loss", "huber_loss", "mse_loss", "margin_ranking_loss", "multilabel_margin_loss", "soft_margin_loss", "triplet_margin_loss", "multi_margin_loss", "binary_cross_entropy_with_logits", "dist", "pdist", "cdist", "renorm", "logsumexp"]
+_SINGLE: Final = _names(
+    "acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal __rdiv__ rsqrt sinh tan pow __pow__ "
+    "__rpow__ square softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm "
+    "nuclear_norm cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d "
+    "nll_loss_nd cross_entropy_loss hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss "
+    "mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss triplet_margin_loss "
+    "multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp"
 )
-_SINGLE_RESULT: Final = frozenset(
-    ["prod", "softmax", "log_softmax", "cumprod", "cumsum", "linalg_vector_norm", "linalg_matrix_norm", "linalg_norm", "sum"]
+_SINGLE_RESULT: Final = _names(
+    "prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm linalg_norm sum"
 )
-_WIDEST: Final = frozenset(
-    ["addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "grid_sampler", "index_put", "tensordot", "scatter_add"]
+_WIDEST: Final = _names(
+    "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 )
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]

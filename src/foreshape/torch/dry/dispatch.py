@@ -85,7 +85,7 @@ class Dispatcher(TorchDispatchMode):
             return _rebuilt(answer.result, iter(recorder.record(answer, tensors, site)))
 
     def _as_numbers(self, func: OpOverload, tensor: DryTensor) -> list[int]:
-        """C++ wants a tensor's sizes as plain numbers. The function mode can do better, where there is one."""
+        """C++ wants plain numbers. Outside the backward pass, the function mode has a better second try."""
         if torch._C._current_graph_task_id() < 0:
             raise RuntimeError(f"cannot call {func._opname}() on a tensor with symbolic sizes")
         held = self._recorder.tape.types[tensor._index]

@@ -83,17 +83,19 @@ class TapeGraph(DryGraph):
 
     def _name_the_rest(self, outputs: Sequence[tuple[str, int]]) -> None:
         names, steps = self._names, self._steps()
-        for number, (call, _, first, (layer, *_)) in enumerate(steps):
-            stem = f"{layer.prefix if layer else ''}{call.overload._opname}_{number}"
-            if call.output_count == 1:
-                names[first] = stem
+        counts: dict[str, int] = {}  # by module and operator, so that a name rests on little else
+        for call, _, first, site in steps:
+            stem = site.layer.prefix + call.overload._opname if site.layer else call.overload._opname
+            count = counts[stem] = counts.get(stem, -1) + 1
+            name = f"{stem}_{count}"
+            if call.output_count == 1 and name not in self._taken:
+                names[first] = name
             else:
                 for i in range(call.output_count):
-                    names[first + i] = f"{stem}.{i}"
-        given = {index: name for name, index in reversed(outputs)}
-        for index, name in given.items():
+                    names[first + i] = f"{name}.{i}"
+        for name, index in outputs:
             if index in names and names[index] not in self._taken:
-                self._give(index, name)
+                self._give(index, f"{name}'" if name.rpartition("_")[0] in counts else name)
         used = {index for step in steps for index in step[1]}.union(*[layer.outputs for layer in self._calls])
         for index in sorted(used - names.keys()):
             self.name_of(index)
@@ -125,7 +127,7 @@ class TapeGraph(DryGraph):
     def memory(self) -> Memory:  # type: ignore[override]
         holders = {owner: self._names[index] for owner, index in self._weights.items()}
         storages = {}
-        for index, name in self._names.items():
+        for index, name in sorted(self._names.items()):
             if (holder := holders.setdefault(self._tape.owners[index], name)) is not name:
                 storages[name] = holder
         counts = [0, *accumulate(position not in self._skipped for position in range(self._length))]

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from foreshape.torch.dry.recording import Recorder
 
 # C++ that takes two sizes to be equal where broadcasting would do.
-_BROADCASTS: Final = ("ExpandUtils.cpp", "ExpandUtils.h")
+_BROADCASTS: Final = ("ExpandUtils.cpp", "ExpandUtils.h", "input_metadata.cpp")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from foreshape.torch.dry.devices import stand_in
 from foreshape.torch.dry.symbols import to_torch
@@ -95,6 +96,18 @@ def _numpy(mode: Functions, x: DryTensor, *, force: bool = False) -> Any:
     return numpy.asarray(_read(mode, x, _Tensor.numpy))
 
 
+@_overrides(torch._is_all_true, _Tensor._is_all_true)
+def _check(mode: Functions, x: DryTensor) -> Any:
+    """What PyTorch's own checks of data call, such as those of a distribution's arguments."""
+    return x.all().fill_(mode.reader.passes(x._index))
+
+
+@_overrides(torch.ops.higher_order.cond)
+def _cond(mode: Functions, test: DryTensor, then: Any, otherwise: Any, operands: Any) -> Any:
+    with mode:  # type: ignore[no-untyped-call]
+        return (then if test else otherwise)(*operands)
+
+
 @_overrides(torch.dropout)
 def _dropout(_: Functions, x: DryTensor, p: float, train: bool) -> Any:
     """A GPU's kernel keeps its mask as bools."""
@@ -111,7 +124,7 @@ def _attention(_: Functions, query: DryTensor, *args: Any, **kwargs: Any) -> Any
 
 
 def _upsampling(name: str) -> None:
-    """The overload that takes scales works out its sizes from plain numbers; the one that it calls need not."""
+    """The overload that takes scales needs plain numbers, and the one that it calls does not."""
     overload = getattr(torch.ops.aten, name).default
 
     @_overrides(getattr(torch._C._nn, name))
@@ -129,12 +142,21 @@ for _name in dir(torch._C._nn):
         _upsampling(_name)
 
 
+def _stacked(items: Any) -> torch.Tensor:
+    """Of numbers, some of which are tensors that C++ would read."""
+    if isinstance(items, list | tuple):
+        return torch.stack([*map(_stacked, items)])
+    return torch.as_tensor(items).detach().reshape(()).cpu()
+
+
 def _from_data(function: Callable[..., torch.Tensor]) -> None:
     """C++ moves such a tensor to its device unseen, so it is made on the CPU and moved here."""
 
     def override(_: Functions, *args: Any, **kwargs: Any) -> Any:
         template = args[0] if function is _Tensor.new_tensor else None
         device = kwargs.pop("device", None) or (None if template is None else stand_in(template.device))
+        if isinstance(args and args[-1], list | tuple) and DryTensor in map(type, tree_leaves(args[-1])):
+            args = (*args[:-1], _stacked(args[-1]))
         if device is None or any(isinstance(each, torch.Tensor) for each in args[template is not None :]):
             return function(*args, **kwargs, device=device)
         requires_grad = kwargs.pop("requires_grad", False)

@@ -3,6 +3,7 @@ for a thread that is in none."""
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from foreshape.torch.dry.autocast import Autocast
 from foreshape.torch.dry.evaluating import really
@@ -91,6 +93,16 @@ def _leave_autocast(run: Active, original: Any, args: Any, kwargs: Any) -> None:
     original()
 
 
+def _compile(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
+    _stay_eager()
+    return original(*args, **kwargs)
+
+
+def _stay_eager() -> None:
+    """Code that meets the compiler under a dispatch mode is marked never to be compiled again."""
+    _UNDO.enter_context(torch.compiler.set_stance("force_eager"))
+
+
 def _giving(answer: object) -> _Patch:
     return lambda *_: answer
 
@@ -119,6 +131,11 @@ _PATCHES: Final[list[tuple[Any, str, _Patch]]] = [
     (torch.cuda, "current_device", _giving(0)),
     (torch.cuda, "synchronize", _giving(None)),
     (torch.cuda, "set_device", _giving(None)),
+    (torch, "compile", _compile),
+    (torch.backends.mha, "get_fastpath_enabled", _giving(False)),  # it goes through nested tensors
+    (torch.serialization, "_load", _for_real),
+    (_BaseDataLoaderIter, "__init__", _for_real),  # these two draw the order of the samples
+    (_BaseDataLoaderIter, "_next_index", _for_real),
     (torch.nn.init, "_no_grad_trunc_normal_", _draw),
 ]
 
@@ -149,6 +166,8 @@ def patched(run: Active) -> Iterator[None]:
             _UNDO.enter_context(register_optimizer_step_post_hook(_after_step))
             _foreach_supported_types.append(DryTensor)  # optimisers take whole lists at once on a GPU
             _UNDO.callback(_foreach_supported_types.remove, DryTensor)
+            if "torch._dynamo" in sys.modules:
+                _stay_eager()
             for each in _PATCHES:
                 _replace(*each)
         _runs += 1

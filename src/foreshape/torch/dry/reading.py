@@ -46,6 +46,15 @@ class Reader:
         self._qualify(value, data)
         return value
 
+    def passes(self, index: int) -> bool:
+        """Whether a check of data passes. With no data to check it does, or the model would not run."""
+        data = self._data(index, exactly=True)
+        if data is None:
+            self._assume(f"the data passes the check at {Line(*user_line())}")
+            return True
+        with really():
+            return bool(data.tensor.all())
+
     def supplied(self, what: str) -> Any:
         line = Line(*user_line())
         for value in line.answers(self._values):

@@ -68,7 +68,7 @@ def _picker(positions: Sequence[int]) -> _Pick:
 
 
 def recipe_of(tape: Tape, tensors: Sequence[DryTensor], first: int, done: int, result: Any) -> Recipe | None:
-    """Of a call that began with `first` tensors and `done` steps on the tape. None if it did anything more."""
+    """Of a call that began with `first` tensors and `done` steps on the tape. None if it did more."""
     is_lone = type(result) is DryTensor
     results = [result] if is_lone else result
     if not isinstance(results, tuple | list) or not results or any(type(r) is not DryTensor for r in results):

@@ -103,7 +103,7 @@ class Tracer:
     def _try(
         self, dims: Mapping[str, int | str], doomed: set[object], failed: Inference | None = None
     ) -> tuple[Inference, object]:
-        """Also the branch, taken by our own hints, after which nothing more ran. After `failed`, on numbers."""
+        """Also gives the last guess at a branch. After a try that `failed`, this one is on numbers."""
         dry = DryRun(self.values)
         guards, run = dry.reader.guards, dry.recorder.run
         outputs: list[tuple[str, int]] = []
