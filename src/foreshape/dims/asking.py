@@ -3,7 +3,18 @@
 from collections.abc import Callable, Hashable
 
 from foreshape.dims.conditions import Condition, Truth, any_of, at_least, equal
-from foreshape.dims.expr import IF_NONNEGATIVE, IF_ZERO, MAX, MIN, Atom, Dim, Expr, is_exact, key_of
+from foreshape.dims.expr import (
+    BROADCAST,
+    IF_NONNEGATIVE,
+    IF_ZERO,
+    MAX,
+    MIN,
+    Atom,
+    Dim,
+    Expr,
+    is_exact,
+    key_of,
+)
 from foreshape.dims.forms import question_of
 from foreshape.dims.proving import Interval
 from foreshape.dims.run import Assumption, current
@@ -136,6 +147,13 @@ def broadcast(left: Dim, right: Dim) -> Dim:
     if left == 1:
         return right
     for whole, part in ((left, right), (right, left)):
+        if (
+            isinstance(whole, Expr)
+            and whole.atom
+            and whole.atom.kind == BROADCAST
+            and part in whole.atom.args
+        ):
+            return whole
         if (limit := _limit_on(whole, part)) > 1:  # as where a table of positions is cut to length
             require(at_least(limit, whole), "sizes do not broadcast", left, right)
             return whole

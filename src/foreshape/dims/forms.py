@@ -107,6 +107,17 @@ def cases_of(piece: Atom) -> list[tuple[Truth, Dim]]:
     return []
 
 
+def is_total(dim: Dim) -> bool:
+    """Whether it means something at all sizes, and so may be taken out of a conditional or a branch."""
+    return isinstance(dim, int) or all(
+        each.kind != BROADCAST
+        and (each.kind not in (QUOTIENT, REMAINDER) or isinstance(each.args[1], int))
+        and all(map(is_total, each.args))
+        for monomial in dim.terms
+        for each in monomial
+    )
+
+
 def rebuild(compound: Atom, convert: Callable[[Dim], Dim]) -> Dim:
     """The same function of converted arguments."""
     kind = compound.kind

@@ -79,7 +79,8 @@ def bound_new(facts: Facts, bound: Truth) -> None:
 def _break_up(facts: Facts, condition: Condition) -> list[bool | Condition]:
     """Simpler conditions that together say the same, given the facts."""
     if isinstance(condition, AnyOf):
-        options = [facts.simplifier.restate(o) for o in condition.options if facts.decide(o) is not False]
+        possible = [option for option in condition.options if facts.decide(option) is not False]
+        options = list(dict.fromkeys(map(facts.simplifier.restate, possible)))
         for option in options[::-1]:
             if _is_narrow(option) and any(o is not option and facts.implies(option, o) for o in options):
                 options.remove(option)

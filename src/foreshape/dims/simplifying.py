@@ -22,7 +22,16 @@ from foreshape.dims.expr import (
     split_on,
     without,
 )
-from foreshape.dims.forms import broadcast_of, conditional, extreme, map_atoms, operands, question_of, rebuild
+from foreshape.dims.forms import (
+    broadcast_of,
+    conditional,
+    extreme,
+    is_total,
+    map_atoms,
+    operands,
+    question_of,
+    rebuild,
+)
 
 if TYPE_CHECKING:
     from foreshape.dims.facts import Facts
@@ -178,12 +187,12 @@ class Simplifier:
             return conditional(test, then, otherwise)
         then, otherwise = self.simplify(then), self.simplify(otherwise)
         holds, fails = facts.given(test), facts.given(negate(test))
-        if holds is None or (_is_total(otherwise) and holds.proves(equal(then, otherwise))):
+        if holds is None or (is_total(otherwise) and holds.proves(equal(then, otherwise))):
             return otherwise
-        if fails is None or (_is_total(then) and fails.proves(equal(then, otherwise))):
+        if fails is None or (is_total(then) and fails.proves(equal(then, otherwise))):
             return then
         then, otherwise = _shorter(then, holds.simplify(then)), _shorter(otherwise, fails.simplify(otherwise))
-        if not (_is_total(then) and _is_total(otherwise)):
+        if not (is_total(then) and is_total(otherwise)):
             return conditional(test, then, otherwise)
         for kind, high, low in ((MAX, then, otherwise), (MIN, otherwise, then)):
             if holds.proves(at_least(high, low)) and fails.proves(at_least(low, high)):
@@ -218,15 +227,4 @@ def _shorter(first: Dim, second: Dim) -> Dim:
         second
         if isinstance(second, int) or (isinstance(first, Expr) and len(second.key) < len(first.key))
         else first
-    )
-
-
-def _is_total(dim: Dim) -> bool:
-    """Whether it means something at all sizes, and so may be taken out of a conditional."""
-    return isinstance(dim, int) or all(
-        each.kind != BROADCAST
-        and (each.kind not in (QUOTIENT, REMAINDER) or isinstance(each.args[1], int))
-        and all(map(_is_total, each.args))
-        for monomial in dim.terms
-        for each in monomial
     )

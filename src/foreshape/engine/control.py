@@ -10,7 +10,6 @@ from foreshape.dims import (
     Facts,
     Requirement,
     Truth,
-    any_of,
     choose,
     current,
     decide,
@@ -58,7 +57,7 @@ def branch(test: Truth | None, then: Branch, otherwise: Branch) -> list[Type]:
     for outcome, escape in zip((first, second), guards[::-1]):
         for each in outcome.requirements:
             if escape is not None and is_outer(each.condition):
-                require(any_of(each.condition, escape), each.reason)
+                run.lift(each, escape)
             else:
                 run.confine(each)
 

@@ -99,7 +99,7 @@ class _Loop:
         turns = self._count(trial, starts)
         for each in trial.requirements:
             if self._is_outer(each.condition):
-                require(any_of(each.condition, equal(turns, 0)), each.reason)
+                self._run.lift(each, equal(turns, 0))
             else:
                 self._run.confine(each)
         ends = {
