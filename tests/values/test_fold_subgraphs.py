@@ -120,3 +120,11 @@ def test_a_model_that_trains_is_refused():
     with pytest.raises(fs.UsageError, match="training_info"):
         fs.fold(model)
     assert operators(model)[-1] == "Neg"
+
+
+def test_a_stack_that_may_be_empty_keeps_its_made_up_shape():
+    body = "turn (int64 i, bool go) => (bool on, float[] q) { on = Identity(go) q = Exp(p) }"
+    hidden = "n = Shape<end = 1>(x) m = Max(n, n) h = Abs(halves) t = Concat<axis = 0>(m, h)"
+    model = model_of(f'{hidden} p = Reshape<allowzero = 1>(x, t) y = Loop(rows, "") <body = {body}>')
+    assert hold(model, fs.fold(model).model, CASES) == len(CASES)
+    assert "Max" not in operators(fs.fold(model, assume=["n >= 1"]).model)

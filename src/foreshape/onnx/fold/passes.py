@@ -20,6 +20,7 @@ from foreshape.onnx.fold.merging import Merger
 from foreshape.onnx.fold.no_ops import drop_no_op
 from foreshape.onnx.fold.reshapes import Reshaper
 from foreshape.onnx.fold.scopes import captured_by
+from foreshape.onnx.fold.sealing import seal_idle_stacks
 from foreshape.onnx.fold.sizes import rebuild_sizes
 from foreshape.onnx.fold.targets import fix_expand, fix_slice
 from foreshape.onnx.fold.tidying import drop_unused_functions, prepare
@@ -54,6 +55,7 @@ def fold_in_place(model: ModelProto, given: Given, growth: int, progress: Progre
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
     draft = Draft(inference.graph, inference.types, Shared(names, opset, inference.bodies))
     progress("folding")
+    seal_idle_stacks(draft)
     with inference.run:
         draft.types.update({name: draft.types[name].map(simplify) for name in draft.given})
         _run_passes(draft, Budget(growth), progress)
@@ -78,9 +80,7 @@ def _run_passes(draft: Draft, budget: Budget, progress: Progress) -> None:
 
 def _fold_subgraphs(budget: Budget, progress: Progress, draft: Draft, node: Node) -> bool:
     bodies = [each for each in node.call.attributes.values() if isinstance(each, OnnxGraph)]
-    # A loop of no turns takes the shapes of its outputs from what the runtime can infer of its body.
-    is_ranked = all(getattr(draft.types.get(name), "shape", ()) is not None for name in node.outputs)
-    if not bodies or not (is_ranked or node.call.name == "If"):
+    if not bodies:
         return False
     for body in filter(draft.shared.bodies.__contains__, bodies):
         inner = Draft(body, draft.shared.bodies[body], draft.shared, body.captures())
