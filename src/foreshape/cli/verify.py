@@ -40,7 +40,7 @@ def command(request: Request, feeds: Sequence[str], runs: int, seed: int, annota
 
     found = verify(
         request.model, dims=request.dims, inputs=request.inputs, assume=request.assume, freeze=request.freeze,
-        feeds=_cases(feeds), runs=runs, seed=seed, annotations=annotations,
+        feeds=parse_feeds(feeds), runs=runs, seed=seed, annotations=annotations,
     )  # fmt: skip
     if request.as_json:
         print_json({"passed": found.passed, "runs": list(map(_record, found.trials))})
@@ -50,7 +50,7 @@ def command(request: Request, feeds: Sequence[str], runs: int, seed: int, annota
         raise click.exceptions.Exit(1)
 
 
-def _cases(texts: Sequence[str]) -> list[Feeds]:
+def parse_feeds(texts: Sequence[str]) -> list[Feeds]:
     named = [text for text in texts if "=" in text and not Path(text).is_file()]
     files: list[Feeds] = [text for text in texts if text not in named]
     return [*files, parse_pairs(named, "--feed", "x=x.npy")] if named else files

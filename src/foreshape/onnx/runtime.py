@@ -39,6 +39,7 @@ class Session:
     """A loaded model that gives its outputs, and the `exposed` tensors of its main graph too.
 
     `folder` is where its external data lies, and `inputs` replaces the declared types of inputs.
+    `as_declared` loads the model just as it is, with the declarations that would else be dropped.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Session:
         folder: Path | None = None,
         inputs: Mapping[str, Type] | None = None,
         threads: int = 0,
+        as_declared: bool = False,
     ) -> None:
         onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
@@ -61,7 +63,9 @@ class Session:
                 "session.model_external_initializers_file_folder_path", str(folder.resolve())
             )
         self.names = list(dict.fromkeys([*[output.name for output in model.graph.output], *exposed]))
-        serialized = _prepared(model, self.names, inputs or {}).SerializeToString()
+        serialized = (
+            model if as_declared else _prepared(model, self.names, inputs or {})
+        ).SerializeToString()
         try:
             self._session = onnxruntime.InferenceSession(
                 serialized, options, ["CPUExecutionProvider"], enable_fallback=False

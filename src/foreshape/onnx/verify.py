@@ -125,7 +125,8 @@ def _explained(refusal: Refusal, inference: Inference, sizes: Mapping[str, int])
 def inferred_claims(inference: Inference) -> dict[str, Type]:
     """The type of each input and computed tensor, with all that is known of its elements."""
     names, walk = [*inference.graph.inputs, *inference.graph.producers], inference.walk
-    assert walk is not None
+    if inference.faults or walk is None:  # past a fault the facts may contradict each other
+        return {name: inference.types[name] for name in names}
     for name in names:
         inference.type_with_value(name)
     with inference.run:  # the walk's own types hold the names given to data, which sizes may be formulas in

@@ -86,7 +86,7 @@ def is_invalid(inference, tensors):
 
 
 def _skipped_a_check(inference, tensors):
-    """Concat, GatherND and Pad skip their checks on an empty input."""
+    """Concat, Conv, GatherND and Pad skip their checks on an empty input."""
     joins = [node for node in inference.graph.nodes if node.call.name in ("Concat", "ConcatFromSequence")]
     refusals = [(each.node, each.error.reason) for each in inference.faults]
     refusals += [(each.node, each.reason) for each in inference.run.requirements]
@@ -98,8 +98,8 @@ def _skipped_a_check(inference, tensors):
 def _may_skip(node, reason, tensors):
     if node.call.bodies:  # the tensors inside cannot be seen, so the reason has to do
         return any(each in reason for each in ("not the one joined", "index is out of", "axis is too short"))
-    ends = [tensors[name] for name in (node.inputs[0], node.outputs[0]) if name in tensors]
-    return node.call.name in ("GatherND", "Pad") and not all(each.size for each in ends)
+    ends = [tensors[name] for name in (*node.inputs[:2], node.outputs[0]) if name in tensors]
+    return node.call.name in ("Conv", "GatherND", "Pad") and not all(each.size for each in ends)
 
 
 def _joins_unlike(node, tensors):

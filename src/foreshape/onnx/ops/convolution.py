@@ -33,8 +33,8 @@ def conv(
     if auto_pad not in SAME:
         return Tensor(common_dtype(x, w), convolution(source, weight, b, windows, group))
     channels = convolution_channels(source[1], weight, b, group, transposed=False)
-    for size in source[2:]:
-        require(at_least(size, 1), "the output would be empty", size)
+    for size in (*source[2:], *weight[2:]):
+        require(at_least(size, 1), "under SAME padding, neither input nor kernel may be empty", size)
     space = [ceil_divide(size, window.stride) for size, window in zip(source[2:], windows)]
     return Tensor(common_dtype(x, w), (source[0], channels, *space))
 

@@ -14,6 +14,7 @@ from foreshape.dims import (
     product,
     proves,
     require,
+    simplify,
     unequal,
     unknown,
 )
@@ -34,6 +35,10 @@ def reshape_(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     if stated.count(-1) > 1:
         raise ShapeError(f"the target {list(stated)} has more than one -1")
     inferred = stated.index(-1) if -1 in stated else None
+    if inferred is not None and shape.is_symbolic:
+        for size in stated[:inferred] + stated[inferred + 1 :]:
+            require(at_least(size, 0), "a size beside a -1 is negative", size)
+        stated = tuple(map(simplify, stated))
     target = [
         -1 if size == -1 else _meant(x, axis, size, allowzero, inferred) for axis, size in enumerate(stated)
     ]
