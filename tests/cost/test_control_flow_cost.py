@@ -40,6 +40,14 @@ def test_a_branch_on_sizes_is_a_formula():
     assert [substitute(cost.peak_bytes, {"n": n}) for n in (1, 2)] == [72 + 2 * 16, 72 + 3 * 32]
 
 
+def test_a_branch_that_hands_a_tensor_through_costs_the_same_once_it_is_decided():
+    text = """g (float[n] x) => (float[] y) <int64 one = {1}> { k = Size(x)  c = Equal(k, one)
+        y = If(c) <then_branch = a () => (float[] p) <float two = {2}> { p = Mul(x, two) },
+                   else_branch = b () => (float[] q) { q = Identity(x) }> }"""
+    result = fs.infer(model(text))
+    assert substitute(result.cost().peak_bytes, {"n": 50}) == result.bind(n=50).cost().peak_bytes
+
+
 def test_a_branch_on_data_gives_a_range_and_room_for_either():
     cost = cost_of(f"g (float[2,4] x, bool c) => (float[] y) {{ {BRANCHES} }}")
     assert cost.bounds(cost.flops) == (64, 128)

@@ -111,12 +111,12 @@ class Schedule:
         for node in graph.nodes:
             if node.call.bodies:
                 self._add_caller(node, scope)
-            elif node.call.name in fills and all(name in graph.constants for name in node.inputs):
-                self.constants += scope.named(filter(None, node.outputs))
-            elif scope.caller is None:
-                self.nodes.append(node)
-            else:
+            elif scope.caller is not None:
                 self._add(_placed(node, scope), scope.repeat)
+            elif node.call.name in fills and all(name in graph.constants for name in node.inputs):
+                self.constants += filter(None, node.outputs)
+            else:
+                self.nodes.append(node)
 
     def _add(self, node: Node, repeat: Repeat | None) -> None:
         self.nodes.append(node)
@@ -125,9 +125,13 @@ class Schedule:
 
     def _add_caller(self, node: Node, scope: _Scope) -> None:
         """Links, which are copies of the node, stand before and after each body."""
-        bodies = self._walk_again(node, scope) if self.dialect.is_function(node.call) else scope.bodies
+        is_function = self.dialect.is_function(node.call)
+        bodies = self._walk_again(node, scope) if is_function else scope.bodies
         self.run.node = caller = _placed(node, scope)
         entries = self.dialect.entries_of(node, scope.types, bodies)
+        for body in node.call.bodies:
+            if not any(entry.graph is body for entry in entries):
+                self._hold_constants(body, caller)
         if not entries:
             self._add(caller, scope.repeat)
             return
@@ -136,7 +140,7 @@ class Schedule:
             host_inputs=own.host_inputs, unread=range(len(own.places or node.inputs)), places=own.places
         )
         self._link(caller, caller.inputs, caller.outputs if is_loop else (), scope.repeat, opening)
-        if not self.dialect.is_function(node.call):
+        if not is_function:
             self.steered.append(caller)
         steady = _symbols_in(map(scope.types.get, node.inputs))
         for entry in entries:
@@ -146,7 +150,7 @@ class Schedule:
             inner = self._enter(entry, scope, _Scope(bodies.get(entry.graph, {}), bodies, {}, caller, repeat))
             self._add_graph(entry.graph, inner)
             results = inner.named(entry.graph.outputs)
-            if repeat is scope.repeat:
+            if is_function:
                 self._link(caller, results, caller.outputs, repeat, _viewing(len(results)))
                 return
             held = [*results, *(caller.inputs if is_loop else ())]  # every turn may read a loop's inputs
@@ -173,10 +177,7 @@ class Schedule:
         assert inner.caller is not None
         graph, names = entry.graph, dict(outer.names)
         for name in (*graph.inputs, *graph.constants, *graph.producers):
-            unique = f"{inner.caller.label} > {name}"
-            while unique in self.types:
-                unique += "'"
-            names[name], self.types[unique] = unique, inner.types.get(name)
+            names[name] = self._define(name, inner.caller, inner.types.get(name))
         self.constants += [names[name] for name in graph.constants]
         given = sorted(graph.inputs, key=lambda name: name not in entry.arguments)
         self.counters.update(names[name] for name in given if name not in entry.arguments)
@@ -186,6 +187,19 @@ class Schedule:
                 inner.caller, sources, [names[name] for name in given], inner.repeat, _viewing(len(sources))
             )
         return inner._replace(names=names)
+
+    def _hold_constants(self, body: Graph, caller: Node) -> None:
+        """A body that does not run is loaded all the same."""
+        self.constants += [self._define(name, caller, each) for name, each in body.constants.items()]
+        for inner in chain.from_iterable(node.call.bodies for node in body.nodes):
+            self._hold_constants(inner, caller)
+
+    def _define(self, name: str, caller: Node, each: Type | None) -> str:
+        unique = f"{caller.label} > {name}"
+        if unique in self.types:
+            unique += f" ({len(self.types)})"
+        self.types[unique] = each
+        return unique
 
     def _walk_again(self, node: Node, scope: _Scope) -> _Bodies:
         """The inference keeps the types of a function's last call only."""
