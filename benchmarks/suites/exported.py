@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_map_only
 import foreshape as fs
 from benchmarks.architectures import ARCHITECTURES, Architecture
 from benchmarks.support import best_cpu_time, print_table
+from foreshape.engine.caching import clear_caches
 from foreshape.torch.dry.arguments import tensors_by_path
 
-DEPTHS = {"llama": 16, "bert": 12, "t5": 6, "vit": 12, "resnet": 8, "unet": 2}
+DEPTHS = {"llama": 16, "bert": 12, "t5": 6, "whisper": 4, "resnet": 8}
 
 
 class Flat(torch.nn.Module):
@@ -44,24 +45,38 @@ def exported(architecture: Architecture, depth: int, is_symbolic: bool) -> Expor
 
 def run() -> None:
     warnings.simplefilter("ignore")
-    print("CPU milliseconds to work out every node of an exported graph.\n")
+    print(
+        "CPU milliseconds to work out every node of an exported graph. Both sides keep caches between runs.\n"
+    )
     rows = [list(_row(name, is_symbolic)) for is_symbolic in (False, True) for name in DEPTHS]
     means = [
-        [f"Geometric mean, {kind}", *[""] * 4, geometric_mean(row[-1] for row in rows if row[1] in sizes)]
+        [f"Geometric mean, {kind}", *[""] * 5, geometric_mean(row[-1] for row in rows if row[1] in sizes)]
         for kind, sizes in {
             "fixed": ["fixed"],
             "symbolic": ["symbolic"],
             "all": ["fixed", "symbolic"],
         }.items()
     ]
-    print_table(["Model", "Sizes", "Nodes", "foreshape", "FakeTensorProp", "Times slower"], rows + means)
+    print_table(
+        [
+            "Model",
+            "Sizes",
+            "Nodes",
+            "foreshape, caches cleared",
+            "foreshape",
+            "FakeTensorProp",
+            "Times slower",
+        ],
+        rows + means,
+    )
 
 
 def _row(name: str, is_symbolic: bool) -> Iterator[Any]:
     program = exported(ARCHITECTURES[name], DEPTHS[name], is_symbolic)
     fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
     propagator = FakeTensorProp(program.graph_module, detect_fake_mode(fakes))
+    afresh = best_cpu_time(lambda: (clear_caches(), fs.infer(program)))
     ours = best_cpu_time(lambda: fs.infer(program))
     theirs = best_cpu_time(lambda: propagator.propagate_dont_convert_inputs(*fakes), repeats=3)
     yield from (name, "symbolic" if is_symbolic else "fixed", len(program.graph.nodes))
-    yield from (1000 * ours, 1000 * theirs, theirs / ours)
+    yield from (1000 * afresh, 1000 * ours, 1000 * theirs, theirs / ours)

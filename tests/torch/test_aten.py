@@ -5,6 +5,7 @@ import torch
 from support.aten_oracle import faults_in, observe, observe_op_db
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from foreshape import parse_type
 from foreshape.dims import Run
@@ -85,6 +86,9 @@ PROGRAMS = {
     "weight norm": lambda: train(nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 4, 3)), sample(2, 2, 6)),
     "lstm": lambda: nn.LSTM(3, 5, 2, batch_first=True, bidirectional=True, proj_size=2)(sample(4, 6, 3)),
     "gru and rnn": lambda: [kind(3, 5, 2)(sample(6, 4, 3)) for kind in (nn.GRU, nn.RNN)],
+    "packed": lambda: pad_packed_sequence(
+        nn.GRU(3, 5)(pack_padded_sequence(sample(3, 6, 3), [5, 2, 2], batch_first=True))[0], total_length=7
+    ),
     "einsum": lambda: [
         torch.einsum(equation, sample(2, 3, 4, 5), sample(2, 3, 5, 6))
         for equation in ("bhqk,bhkd->bqhd", "bhqk,bhkd->bhdq", "bhqk,bhkd->qd", "bhqk,bhkd->dhq")

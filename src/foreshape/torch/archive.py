@@ -1,6 +1,6 @@
 """Read a .pt2 file into the light graph.
 
-PyTorch's own loader may unpickle, and evaluates the text of sizes. This reads the JSON graph, and runs nothing.
+PyTorch's own loader may unpickle, and evaluates the text of sizes. This reads the JSON, and runs nothing.
 """
 
 import json
@@ -14,6 +14,7 @@ from typing import Any, Final
 
 import torch
 
+from foreshape.collector import without_collecting
 from foreshape.dims import Dim, parse_dim
 from foreshape.errors import ForeshapeError, UsageError
 from foreshape.graph import Graph
@@ -26,6 +27,7 @@ MAX_JSON_BYTES: Final = 256 << 20
 MAX_CONSTANT_BYTES: Final = 1 << 16
 
 
+@without_collecting
 def read_archive(path: str | os.PathLike[str]) -> Graph:
     try:
         with zipfile.ZipFile(path) as file:

@@ -1,23 +1,24 @@
 """One call of an ATen operator: answered at once, or kept as a node's Call.
 
-A rule takes every argument of its schema by position, defaults filled in, and the keyword-only ones that it names.
-Tensors are Tensors; a SymInt is a Dim, a SymFloat a Real and a SymBool a condition.
+A rule takes every argument of its schema by position, defaults filled in, and the keyword-only ones that it
+names. Tensors are Tensors; a SymInt is a Dim, a SymFloat a Real and a SymBool a condition.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Final
 
 from torch._ops import OpOverload
+from torch.fx.immutable_collections import immutable_list
 
 from foreshape.dims import Dim, Expr, simplify
 from foreshape.errors import ForeshapeError, Undecided, UsageError
 from foreshape.graph import Call
 from foreshape.registry import Operator
-from foreshape.torch.devices import output_device, placed
+from foreshape.torch.devices import COUNT_ON_HOST, output_device, placed
 from foreshape.torch.numbers import boxed, unboxed
 from foreshape.torch.signatures import Aliasing, NoRule, Signature, signature_of
 from foreshape.torch.variants import operator_of, run_rule
@@ -34,6 +35,7 @@ class Slot:
 
 TENSOR: Final = Slot()
 NUMBER: Final = Slot()  # a size or other number that the graph computes, and holds as a tensor of no axes
+LISTS: Final = frozenset({list, tuple, immutable_list})
 
 
 def has_rule(overload: OpOverload) -> bool:
@@ -65,7 +67,10 @@ def _answer(
 ) -> Any:
     requested = kwargs.get("device") if signature.device_at is None else args[signature.device_at]
     device = output_device(signature, tensors, requested)
-    return placed(run_rule(operator, args, kwargs), device)
+    result = run_rule(operator, args, kwargs)
+    if device and signature.name in COUNT_ON_HOST:
+        return placed(result[0], device), result[1]
+    return placed(result, device)
 
 
 def _operator(overload: OpOverload) -> Operator:
@@ -126,11 +131,19 @@ def flat_outputs(result: Any) -> list[Tensor]:
     return [] if result is None else [result if type(result) is Tensor else boxed(result)]
 
 
-def _converted(args: Iterable[Any], kwargs: Mapping[str, Any], convert: Callable[[Any], Any]) -> Arguments:
-    def each(given: Any) -> Any:
-        return tuple(map(convert, given)) if type(given) is list or type(given) is tuple else convert(given)
+def substituted(
+    args: Iterable[Any], kwargs: Mapping[str, Any], kinds: Container[type], convert: Callable[[Any], Any]
+) -> Arguments:
+    """With everything of these kinds converted, in order, and with tuples for lists."""
 
-    return tuple(map(each, args)), {name: each(given) for name, given in kwargs.items()}
+    def each(items: Iterable[Any]) -> tuple[Any, ...]:
+        found = []
+        for item in items:
+            kind = type(item)
+            found.append(convert(item) if kind in kinds else each(item) if kind in LISTS else item)
+        return tuple(found)
+
+    return each(args), dict(zip(kwargs, each(kwargs.values()))) if kwargs else {}
 
 
 class TemplateCall(Call):
@@ -148,11 +161,15 @@ class TemplateCall(Call):
         supply = iter(inputs)
 
         def fill(given: Any) -> Any:
-            if type(given) is Slot:
-                return next(supply) if given is TENSOR else unboxed(next(supply))
-            return simplify(given) if type(given) is Expr else given
+            return (
+                next(supply)
+                if given is TENSOR
+                else unboxed(next(supply))
+                if given is NUMBER
+                else simplify(given)
+            )
 
-        return _converted(*self.template, fill)
+        return substituted(*self.template, (Slot, Expr), fill)
 
     def infer(self, inputs: Sequence[Any]) -> Any:
         assert self.operator is not None
@@ -170,7 +187,7 @@ class AtenCall(TemplateCall):
 
     def map(self, convert: Callable[[Dim], Dim]) -> AtenCall:
         """The same call with every formula among its arguments converted."""
-        template = _converted(*self.template, lambda given: convert(given) if type(given) is Expr else given)
+        template = substituted(*self.template, (Expr,), convert)
         return AtenCall(self.overload, self.operator, template, self.output_count)
 
     def infer(self, inputs: Sequence[Any]) -> Any:
@@ -186,5 +203,5 @@ def aten_call(
     if output_count is None:
         output_count = len(flat_outputs(infer_aten(overload, args, kwargs)))
     whole = signature_of(overload).complete(args, kwargs)
-    template = _converted(*whole, lambda given: TENSOR if type(given) is Tensor else given)
+    template = substituted(*whole, (Tensor,), lambda _: TENSOR)
     return AtenCall(overload, _operator(overload), template, output_count)

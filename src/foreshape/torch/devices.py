@@ -11,9 +11,13 @@ _FOLLOW_FIRST: Final = frozenset(
     f"aten::{name}"
     for name in (
         "copy", "copy_", "_foreach_copy_", "expand_as", "view_as", "reshape_as", "resize_as_", "is_same_size",
-        "_has_same_storage_numel", "_pack_padded_sequence", "tensor_split", "_ctc_loss",
+        "_has_same_storage_numel", "tensor_split", "ctc_loss", "_ctc_loss", "_ctc_loss_backward",
+        "_pack_padded_sequence", "_pack_padded_sequence_backward", "_pad_packed_sequence",
     )
 )  # fmt: skip
+COUNT_ON_HOST: Final = frozenset(
+    {"aten::_pack_padded_sequence.default", "aten::_pad_packed_sequence.default"}
+)
 _FOLLOW_LAST: Final = frozenset({"aten::type_as.default", "aten::to.other"})
 _HOST_INDICES: Final = frozenset(
     f"aten::{name}" for name in ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index")
@@ -31,11 +35,13 @@ def output_device(signature: Signature, tensors: Sequence[Tensor], requested: An
         return device_name(requested)
     if signature.name in _FOLLOW_LAST:
         return tensors[-1].device
-    device = next((each.device for each in tensors if each.device), None)
-    if device is None:
+    for each in tensors:
+        if device := each.device:
+            break
+    else:
         return None
     family = signature.name.partition(".")[0]
-    if family in _FOLLOW_FIRST:
+    if family in _FOLLOW_FIRST or signature.name.endswith(".data"):  # packed sequences count on the CPU
         return tensors[0].device
     for position, each in enumerate(tensors):
         if each.device == device:

@@ -6,13 +6,17 @@ from typing import Any
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
+from foreshape.collector import without_collecting
 from foreshape.dims import Dim, parse_dim
 from foreshape.graph import Graph
 from foreshape.torch.program.building import build_graph
 from foreshape.torch.program.formulas import read_sympy
 from foreshape.torch.program.steps import Program, size_of
 
+_PARAMETER, _BUFFER = InputKind.PARAMETER, InputKind.BUFFER
 
+
+@without_collecting
 def read_exported(exported: torch.export.ExportedProgram) -> Graph:
     signature, steps = exported.graph_signature, list(exported.graph.nodes)
     outputs = [i for i, each in enumerate(signature.output_specs) if each.kind is OutputKind.USER_OUTPUT]
@@ -21,9 +25,9 @@ def read_exported(exported: torch.export.ExportedProgram) -> Graph:
     state, holders = exported.state_dict, {}  # type: ignore[var-annotated]
     for spec in signature.input_specs:
         name, kind, target = spec.arg.name, spec.kind, spec.target or ""
-        if kind is InputKind.PARAMETER or kind is InputKind.BUFFER:
+        if kind is _PARAMETER or kind is _BUFFER:
             program.weights[name] = target
-            if kind is InputKind.BUFFER:
+            if kind is _BUFFER:
                 program.buffers.add(name)
             if target in state and (first := holders.setdefault(id(state[target]), name)) != name:
                 program.ties[name] = first

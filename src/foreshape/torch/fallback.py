@@ -67,7 +67,7 @@ def _kernels(overload: OpOverload, has_formulas: bool) -> list[Any]:
     """What to try. Much of PyTorch's C++ takes only numbers, but it is closer to the real kernels."""
     if overload in _OPEN.get():  # its decomposition has led back to it
         return [overload]
-    fake = simple_registry.singleton.find(overload.name()).fake_impl.kernel
+    fake = simple_registry.singleton.find(overload._name).fake_impl.kernel
     first = fake or (overload.decompose if overload._can_decompose() else None)
     in_python = [meta_table.get(overload), decomposition_table.get(overload)] if has_formulas else []
     return [*filter(None, (first, *in_python)), *([] if first else [overload])]

@@ -48,7 +48,7 @@ def promote(left: str, right: str) -> str:
 
 
 def result_dtype(operands: Iterable[Any]) -> str:
-    """Tensors with axes outrank those without, which outrank numbers; a lower rank counts only by its kind."""
+    """Tensors with axes outrank those without, which outrank numbers; the lower count only by their kind."""
     tiers = ["", "", ""]
     for operand in operands:
         if type(operand) is Tensor:

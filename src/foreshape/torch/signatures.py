@@ -40,6 +40,7 @@ class Signature:
         self._defaults = tuple(defaults[: self.positional])
         self._least = sum(default is _REQUIRED for default in self._defaults)
         self._keywords = dict(zip(self.names[self.positional :], defaults[self.positional :]))
+        self._needs_keywords = _REQUIRED in self._keywords.values()
         self.device_at = self.names.index("device") if "device" in self.names[: self.positional] else None
         self.aliasing = _read_aliasing(schema)
 
@@ -48,14 +49,14 @@ class Signature:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Every argument, defaults included: by position, but for those that are keywords only."""
         whole = (*args, *self._defaults[len(args) :])
-        if not kwargs and self._least <= len(args) <= self.positional:
-            return whole, self._keywords
-        keywords = {**self._keywords, **kwargs}
+        keywords = {**self._keywords, **kwargs} if kwargs else self._keywords
+        is_usual = len(keywords) == len(self._keywords) and self._least <= len(args) <= self.positional
+        if is_usual and not self._needs_keywords:
+            return whole, keywords
         if len(keywords) > len(self._keywords):
             whole = tuple([keywords.pop(name, given) for name, given in zip(self.names, whole)])
-        if (len(args) > self.positional or len(keywords) > len(self._keywords)) or any(
-            each is _REQUIRED for each in (*whole, *keywords.values())
-        ):
+        is_excess = len(args) > self.positional or len(keywords) > len(self._keywords)
+        if is_excess or id(_REQUIRED) in map(id, (*whole, *keywords.values())):
             raise UsageError(f"the arguments do not fit {self.name}({', '.join(self.names)})")
         return whole, keywords
 

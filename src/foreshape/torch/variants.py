@@ -47,7 +47,7 @@ def custom_operator(name: str) -> Operator | None:
 def run_rule(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A rule is given only the keywords that it names."""
     accepted = operator.keywords
-    if kwargs and accepted is not None:
+    if kwargs and accepted is not None and not accepted.issuperset(kwargs):
         kwargs = {name: value for name, value in kwargs.items() if name in accepted}
     return operator.rule(*args, **kwargs)
 

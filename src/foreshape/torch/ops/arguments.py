@@ -22,7 +22,7 @@ _CHANNELS_LAST_RANKS: Final = {torch.channels_last: 4, torch.channels_last_3d: 5
 
 
 def aten(names: str, **parts: Any) -> Callable[[_F], _F]:
-    """`@op` for names parted by spaces, as in "mm add.Tensor": the namespace and ".default" are understood."""
+    """`@op` for names parted by spaces, as in "mm add.Tensor". "aten::" and ".default" are understood."""
     return op(
         *[f"aten::{name}" if "." in name else f"aten::{name}.default" for name in names.split()], **parts
     )

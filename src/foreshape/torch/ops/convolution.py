@@ -7,6 +7,7 @@ from foreshape.errors import ShapeError
 from foreshape.rules import window
 from foreshape.rules.images import from_patches, patch_count
 from foreshape.rules.matching import matched
+from foreshape.rules.values import with_size
 from foreshape.rules.window import Window
 from foreshape.torch.ops.arguments import (
     Ints,
@@ -24,10 +25,8 @@ from foreshape.types import Tensor
 
 
 def windows_of(kernel: Sizes, stride: Any, padding: Any, dilation: Any) -> list[Window]:
-    count = len(kernel)
-    columns = [
-        per_axis(*pair) for pair in ((stride, count, "the stride"), (dilation, count, "the dilation"), (padding, count, "the padding"))
-    ]  # fmt: skip
+    given = {"the stride": stride, "the dilation": dilation, "the padding": padding}
+    columns = [per_axis(each, len(kernel), what) for what, each in given.items()]
     require_positive(kernel, "a kernel's size must be positive")
     for amount in columns[2]:
         require(at_least(amount, 0), "padding is negative", amount)
@@ -42,13 +41,14 @@ def convolution(
     require_rank(weight, 3, None, "the weight")
     source, windows = x.of_rank(weight.rank), windows_of(weight.dims[2:], stride, padding, dilation)
     require_positive(source[2:], "only the batch and the channels may be empty", unless_empty=source[:2])
+    for extra in output_padding:
+        require(at_least(extra, 0), "output_padding is negative", extra)
     if transposed:
         space = []
         for size, each, extra in zip(
             source[2:], windows, per_axis(output_padding, len(windows), "output_padding")
         ):
             each.slack(size)
-            require(at_least(extra, 0), "output_padding is negative", extra)
             require(
                 at_least(max(each.stride, each.dilation), extra + 1), "output_padding is too large", extra
             )
@@ -57,6 +57,8 @@ def convolution(
         shape = (source[0], window.convolution_channels(source[1], weight.dims, bias, groups, True), *space)
     else:
         shape = window.convolution(source, weight.dims, bias, windows, groups)
+    if source[1] == 0:  # with no channel in, the kernel gives none out
+        shape = with_size(shape, 1, 0)
     return image(same_dtype(x, weight, bias), shape, x, weight)
 
 

@@ -104,7 +104,7 @@ def randint_like(x: Tensor, *_: Any, dtype: Dtype, memory_format: Format) -> Ten
 
 @aten("randint randint.generator randint.low randint.low_generator", random=True)
 def randint(*args: Any, dtype: Dtype) -> Tensor:
-    low, high, size = (0, *args)[-3:]
+    low, high, size = args if len(args) == 3 else (0, *args)
     require(at_least(high, low + 1), "the range to draw from is empty", low, high)
     return full(size, None, dtype_or(dtype, "int64"))
 
@@ -136,7 +136,7 @@ def arange(*ends: Any, dtype: Dtype) -> Tensor:
         if rises == 0 or float("inf") in (abs(each) for each in numbers if isinstance(each, float)):
             raise ShapeError(f"a range from {start} in steps of {step} never reaches {stop}")
         if is_whole:
-            require(at_least((stop - start) * step, 0), "a range runs against its step", start, stop)
+            require(at_least((stop - start) * int(step), 0), "a range runs against its step", start, stop)
     if is_whole:
         return cast(creation.arange("int64", start, stop, step), made)
     if made == "int64":  # the kernel drops the fractions first

@@ -16,7 +16,7 @@ from foreshape.torch.ops.arguments import (
 from foreshape.torch.ops.indexing import INDEX_DTYPES
 from foreshape.torch.promotion import promote
 from foreshape.torch.signatures import NoRule
-from foreshape.types import Tensor
+from foreshape.types import Shape, Tensor
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -39,7 +39,7 @@ def embedding_bag(
     weight: Tensor, indices: Tensor, offsets: Tensor, _: bool, mode: int, __: bool, scales: Tensor | None,
     has_end: bool, padding: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """The bags; and for the gradient, each index's bag, the bags' sizes, and where their greatest rows are."""
+    """The bags; and for the gradient, each index's bag, the bags' sizes, and their greatest rows."""
     width = embedding(weight, indices).dims[-1]
     require_dtype(offsets, INDEX_DTYPES, "the offsets")
     require_rank(indices, 1, 2, "the indices")
@@ -52,7 +52,11 @@ def embedding_bag(
         mode == _SUM and weight.device is None and weight.dtype != "float64" and padding < 0
         and all(strides_of(each)[-1] == 1 for each in (weight, scales) if each)
     )  # fmt: skip
-    shapes = [(0 if is_quick_sum else indices.dims[0],), (bags,), (bags, width) if mode == _MAX else (bags,)]
+    shapes: list[Shape] = [
+        (0 if is_quick_sum else indices.dims[0],),
+        (bags,),
+        (bags, width) if mode == _MAX else (bags,),
+    ]
     if weight.device is not None:
         shapes[1:] = offsets.dims, (shapes[2] if mode == _MAX else (0,))
     result = Tensor(require_float(same_dtype(weight, scales)), (bags, width))
@@ -71,7 +75,8 @@ def bag_without_gradient(weight: Tensor, indices: Tensor, offsets: Tensor, *rest
 def any_bag(*args: Any) -> tuple[Tensor, ...]:
     """It runs either kernel, as the weight needs a gradient or not."""
     padding = 0 if args[8:] and args[8] is not None else -1
-    pairs = zip(*[kernel(*args[:8], padding) for kernel in (embedding_bag, bag_without_gradient)])
+    given = (*args[:8], padding)
+    pairs = zip(embedding_bag(*given), bag_without_gradient(*given))
     cause = "it depends on whether the weight needs a gradient"
     return tuple(
         a if a is b else Tensor(a.dtype, (unknown(cause, low=a.count, high=b.count),)) for a, b in pairs

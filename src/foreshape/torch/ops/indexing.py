@@ -189,7 +189,8 @@ def bucketize(x: Any, boundaries: Tensor, *, out_int32: bool) -> Tensor:
 
 @aten("searchsorted.Tensor searchsorted.Scalar")
 def searchsorted(
-    ordered: Tensor, x: Any, *, out_int32: bool, right: bool = False, side: str | None = None, sorter: Tensor | None = None
+    ordered: Tensor, x: Any, *, out_int32: bool, right: bool = False, side: str | None = None,
+    sorter: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     shape = x.dims if type(x) is Tensor else ()
     require_rank(ordered, 1, None, "the sorted sequence")

@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any
 
 from foreshape.axes import Term
-from foreshape.dims import broadcast, require, unify
+from foreshape.dims import assume, at_least, broadcast, minimum, proves, require, unify
 from foreshape.errors import ShapeError
 from foreshape.rules.contraction import einsum_axes, matmul_shape
 from foreshape.rules.elementwise import broadcast_shapes, require_stretches
@@ -16,6 +16,7 @@ from foreshape.rules.values import normalize_axes, normalize_axis
 from foreshape.torch.dtypes import dtype_or
 from foreshape.torch.ops.arguments import Ints, aten, axes_of, require_float, require_rank, same_dtype
 from foreshape.torch.ops.elementwise import numeric
+from foreshape.torch.ops.views import transpose
 from foreshape.torch.promotion import promote, widened
 from foreshape.types import Tensor
 
@@ -45,8 +46,20 @@ def _bind_product(name: str, adding: str, *ranks: int) -> None:
 
 _bind_product("mm", "addmm _addmm_activation", 2, 2)
 _bind_product("bmm", "baddbmm", 3, 3)
-_bind_product("mv", "addmv", 2, 1)
+_bind_product("mv", "", 2, 1)
 _bind_product("dot vdot", "", 1, 1)
+
+
+@aten("addmv")
+def addmv(term: Tensor, matrix: Tensor, vector: Tensor) -> Tensor:
+    """With an empty matrix, the kernel does not broadcast the term."""
+    product = _plus(_of_ranks(matrix, vector, (2, 1)), term)
+    if term.shape == product.shape or proves(at_least(matrix.count, 1)):
+        return product
+    if matrix.count == 0:
+        return term.bare
+    assume(f"{matrix} is not empty, where addmv would not broadcast", at_least(matrix.count, 1))
+    return product
 
 
 @aten("addbmm")
@@ -68,7 +81,16 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     axes = einsum_axes(equation, *[each.rank for each in operands])
     (shape,) = axes.apply(*[each.dims for each in operands])
     dtype = reduce(promote, [each.dtype for each in operands])
-    result = Tensor(widened(dtype) if len(operands) == 1 and axes.reduced else dtype, shape)
+    sizes = [dict(zip(term, each.dims)) for term, each in zip(axes.inputs, operands)]
+    for each, term, own in zip(operands, axes.inputs, sizes):
+        matched(each, [own[label] for label in term], "an operand that repeats a letter")
+    for label in axes.reduced:
+        holders = [each for each, own in zip(operands, sizes) if own.get(label, 1) != 1]
+        if len(holders) > 1:
+            same_dtype(*holders)
+        elif holders or len(operands) == 1:  # a plain sum
+            dtype = widened(dtype)
+    result = Tensor(dtype, shape)
     (output,) = axes.outputs
     if not axes.reduced:  # the operands are lined up with the result, and multiplied
         return laid_like(result, [_lined_up(each, term, output) for each, term in zip(operands, axes.inputs)])
@@ -151,7 +173,8 @@ def grouped_mm(
 
 
 @aten("_cdist_forward cdist")
-def cdist(left: Tensor, right: Tensor, p: float, *_: Any) -> Tensor:
+def cdist(left: Tensor, right: Tensor, p: float, mode: int | None = None) -> Tensor:
+    require(mode in (None, 0, 1, 2), "there is no such way to compute distances")
     for each in (left, right):
         require_rank(each, 2)
     require(p >= 0, "the norm's order cannot be negative")
@@ -173,3 +196,13 @@ def addbmm_(term: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Unlike the other operators that work in place, it resizes."""
     result = addbmm(term, left, right)
     return laid(result, term.strides) if result.shape == term.shape else result
+
+
+@aten("geqrf")
+def householder_qr(x: Tensor) -> tuple[Tensor, Tensor]:
+    require_rank(x, 2)
+    *batch, rows, columns = x.dims
+    dtype = require_float(x.dtype, complex_too=True)
+    return transpose(Tensor(dtype, (*batch, columns, rows)), -1, -2), Tensor(
+        dtype, (*batch, minimum(rows, columns))
+    )

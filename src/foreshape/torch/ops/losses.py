@@ -7,6 +7,7 @@ from foreshape.dims import maximum, unify, unknown
 from foreshape.errors import ShapeError
 from foreshape.rules.elementwise import require_stretches
 from foreshape.rules.matching import matched
+from foreshape.torch.dtypes import REAL_PART
 from foreshape.torch.ops.arguments import (
     aten,
     fresh,
@@ -15,7 +16,7 @@ from foreshape.torch.ops.arguments import (
     require_rank,
     same_dtype,
 )
-from foreshape.torch.ops.elementwise import pointwise
+from foreshape.torch.ops.elementwise import pointwise, subtract
 from foreshape.torch.promotion import result_dtype
 from foreshape.types import FLOATS, Tensor
 
@@ -26,7 +27,7 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == _NO_REDUCTION else Tensor(losses.dtype, ())
 
 
-@aten("mse_loss smooth_l1_loss soft_margin_loss kl_div l1_loss")
+@aten("mse_loss smooth_l1_loss")
 def distance(x: Tensor, target: Tensor, reduction: int, *margin: float) -> Tensor:
     if margin and margin[0] < 0:
         raise ShapeError(f"the margin cannot be {margin[0]}")
@@ -37,7 +38,23 @@ def distance(x: Tensor, target: Tensor, reduction: int, *margin: float) -> Tenso
 def huber_loss(x: Tensor, target: Tensor, reduction: int, margin: float) -> Tensor:
     if margin == 0:
         raise ShapeError("the margin cannot be 0")
-    return distance(x, target, reduction, margin)
+    return distance(x, fresh(target, x.dtype), reduction, margin)
+
+
+@aten("l1_loss")
+def l1_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    gaps = subtract(x, target)
+    return distance(fresh(gaps, REAL_PART.get(gaps.dtype)), Tensor("bool", ()), reduction)
+
+
+@aten("kl_div")
+def divergence(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    for each in (x, target):
+        require_float(each.dtype)
+    return distance(x, target, reduction)
+
+
+aten("soft_margin_loss")(lambda x, target, reduction: distance(x, fresh(target, x.dtype), reduction))
 
 
 @aten("binary_cross_entropy binary_cross_entropy_with_logits")
@@ -45,6 +62,7 @@ def binary_cross_entropy(x: Tensor, target: Tensor, *rest: Any) -> Tensor:
     *weights, reduction = rest
     for each in (target, *filter(None, weights)):
         require_stretches(each.dims, x.dims, "a target or weight")
+    require_float(x.dtype)
     return _reduced(fresh(x, require_float(target.dtype)), reduction)
 
 
@@ -76,7 +94,8 @@ def cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: i
 
 @aten(
     "nll_loss_backward nll_loss2d_backward mse_loss_backward smooth_l1_loss_backward huber_loss_backward "
-    "soft_margin_loss_backward binary_cross_entropy_backward _ctc_loss_backward _ctc_loss_backward.Tensor"
+    "soft_margin_loss_backward binary_cross_entropy_backward _ctc_loss_backward _ctc_loss_backward.Tensor "
+    "multi_margin_loss_backward multilabel_margin_loss_backward"
 )
 def loss_backward(grad: Tensor, x: Tensor, *_: Any) -> Tensor:
     return x.bare
@@ -89,7 +108,7 @@ def ctc_terms(scores: Tensor, targets: Tensor, _: Any, lengths: Any, *__: Any) -
     require_rank(targets, 1, 2, "the targets")
     count, known = (lengths.count, lengths.value) if type(lengths) is Tensor else (len(lengths), lengths)
     unify(count, batch, "there must be one length for each item")
-    longest = reduce(maximum, known, 0) if known else unknown("it is the longest target", "longest")
+    longest = reduce(maximum, known) if known else unknown("it is the longest target", "longest")
     return Tensor(require_float(scores.dtype), (batch,)), Tensor(
         scores.dtype, (batch, steps, 2 * longest + 1)
     )

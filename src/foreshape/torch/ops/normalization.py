@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from foreshape.dims import Dim
+from foreshape.dims import Dim, product, unify
 from foreshape.errors import ShapeError
 from foreshape.rules.elementwise import broadcast_shapes
 from foreshape.rules.matching import matched, quotient
@@ -94,6 +94,7 @@ def fused_rms_norm(x: Tensor, shape: Sizes, *rest: Any) -> tuple[Tensor, Tensor]
 def native_group_norm(
     x: Tensor, weight: Maybe, bias: Maybe, batch: Dim, channels: Dim, area: Dim, groups: int, *_: Any
 ) -> Three:
+    unify(x.count, batch * channels * area, "the stated sizes do not make up the input")
     quotient(channels, groups, "the groups must divide the channels")
     statistics = Tensor(_statistics_dtype(x, (channels,), weight, bias), (batch, groups))
     return image(x.dtype, x.dims, *[] if x.device else [x]), statistics, statistics
@@ -102,7 +103,7 @@ def native_group_norm(
 @aten("group_norm")
 def group_norm(x: Tensor, groups: int, weight: Maybe, bias: Maybe, *_: Any) -> Tensor:
     require_rank(x, 2)
-    return native_group_norm(x, weight, bias, x.dims[0], x.dims[1], 1, groups)[0]
+    return native_group_norm(x, weight, bias, x.dims[0], x.dims[1], product(x.dims[2:]), groups)[0]
 
 
 @aten("native_group_norm_backward")
@@ -126,7 +127,7 @@ def native_batch_norm(
 
 aten("batch_norm")(lambda x, *args: fresh(x) if 0 in x.dims else native_batch_norm(x, *args)[0])
 aten("instance_norm")(lambda x, *args: native_batch_norm(x.bare, *args)[0])
-aten("_native_batch_norm_legit_no_training")(lambda *args: native_batch_norm(*args[:5], False))  # type: ignore[call-arg]
+aten("_native_batch_norm_legit_no_training")(lambda *args: native_batch_norm(*args[:5], False))
 aten("_native_batch_norm_legit.no_stats")(
     lambda x, w, b, training, *_: native_batch_norm(x, w, b, None, None, training)
 )

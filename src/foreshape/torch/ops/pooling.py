@@ -1,6 +1,6 @@
 """Pooling and resampling of the last one to three axes."""
 
-from typing import Any
+from typing import Any, Final
 
 from foreshape.dims import Dim, at_least, require, unknown
 from foreshape.errors import ShapeError
@@ -26,6 +26,8 @@ from foreshape.torch.ops.convolution import windows_of
 from foreshape.torch.ops.views import squeeze, unsqueeze
 from foreshape.torch.promotion import element_of
 from foreshape.types import Tensor
+
+_BICUBIC: Final = 2
 
 
 def _with_space(x: Tensor, space: Sizes) -> Tensor:
@@ -100,9 +102,9 @@ for _rank in (1, 2, 3):
 
 
 @aten(
-    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward avg_pool2d_backward avg_pool3d_backward "
-    "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward "
-    "adaptive_max_pool3d_backward"
+    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward avg_pool2d_backward "
+    "avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward "
+    "adaptive_max_pool2d_backward adaptive_max_pool3d_backward"
 )
 def pool_backward(grad: Tensor, x: Tensor, *_: Any) -> Tensor:
     require_rank(grad, x.rank, x.rank, "the gradient")
@@ -153,8 +155,8 @@ for _name in ("upsample_bicubic2d", "_upsample_bicubic2d_aa", "_upsample_bilinea
 
 
 @aten("grid_sampler grid_sampler_2d grid_sampler_3d")
-def grid_sampler(x: Tensor, grid: Tensor, *_: Any) -> Tensor:
-    require_rank(x, 4, 5)
+def grid_sampler(x: Tensor, grid: Tensor, mode: int, *_: Any) -> Tensor:
+    require_rank(x, 4, 4 if mode == _BICUBIC else 5)
     require_positive(x.dims[2:], "an empty image cannot be sampled")
     return Tensor(require_float(same_dtype(x, grid)), on_grid(x.dims, grid))
 

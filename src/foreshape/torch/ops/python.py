@@ -63,10 +63,10 @@ def _power(base: Any, exponent: Any) -> Any:
 
 _bind_each(
     {
-        "add": elements.add, "sub": elements.subtract, "mul": elements.multiply, "floordiv": elements.floor_divide,
-        "mod": elements.modulo, "pow": _power, "neg": elements.negate, "pos": lambda x: x, "abs": elements.absolute,
-        "sym_max max": elements.maximum, "sym_min min": elements.minimum, "lshift": _shift(elements.multiply),
-        "rshift": _shift(elements.floor_divide),
+        "add": elements.add, "sub": elements.subtract, "mul": elements.multiply, "pow": _power,
+        "floordiv": elements.floor_divide, "mod": elements.modulo, "neg": elements.negate, "pos": lambda x: x,
+        "abs": elements.absolute, "sym_max max": elements.maximum, "sym_min min": elements.minimum,
+        "lshift": _shift(elements.multiply), "rshift": _shift(elements.floor_divide),
     }
 )  # fmt: skip
 _bind_each(

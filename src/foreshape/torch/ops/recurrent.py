@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from foreshape.dims import unify
+from foreshape.dims import Dim, at_least, require, unify, unknown
 from foreshape.errors import ShapeError
 from foreshape.rules.matching import matched
-from foreshape.torch.ops.arguments import aten, require_float, require_positive, same_dtype
+from foreshape.rules.values import uniform
+from foreshape.torch.ops.arguments import (
+    aten,
+    require_dtype,
+    require_float,
+    require_positive,
+    require_rank,
+    same_dtype,
+)
+from foreshape.torch.ops.reduction import sum_
+from foreshape.torch.ops.slicing import MAX_PARTS
 from foreshape.torch.ops.views import transpose
 from foreshape.types import Tensor
 
@@ -29,3 +39,52 @@ def layers(
     last = [matched(each, (depth * directions, batch, size), "a state") for each, size in zip(states, widths)]
     every = Tensor(dtype, (steps, batch, directions * hidden))
     return (transpose(every, 0, 1) if batch_first else every, *[Tensor(dtype, shape) for shape in last])
+
+
+@aten("lstm.data gru.data rnn_tanh.data rnn_relu.data", random=True)
+def packed_layers(data: Tensor, batch_sizes: Tensor, given: Any, *settings: Any) -> tuple[Tensor, ...]:
+    rows, width = data.of_rank(2, "packed data")
+    batch = (given if type(given) is Tensor else given[0]).of_rank(3, "a state")[1]
+    every, *last = layers(Tensor(data.dtype, (1, batch, width)), given, *(*settings, False))
+    return Tensor(every.dtype, (rows, every.dims[-1])), *last
+
+
+def _flipped(counts: Tensor, what: str, most: Dim | None) -> Tensor:
+    """From each sequence's length to each step's batch size, or back."""
+    require_dtype(counts, ("int64",), what)
+    require_positive(counts.of_rank(1, what), "there must be a sequence")
+    if counts.value is None or counts.is_symbolic:
+        return Tensor(
+            "int64", (uniform(counts) or unknown(f"it is the greatest of {what}", low=1, high=most),)
+        )
+    if min(counts.value) < 1 or list(counts.value) != sorted(counts.value, reverse=True):
+        raise ShapeError(f"{what} must be positive, and sorted from the greatest down")
+    require(most is None or at_least(most, counts.value[0]), "a length is greater than its axis")
+    if counts.value[0] > MAX_PARTS:
+        return Tensor("int64", counts.value[:1])
+    steps = range(counts.value[0])
+    return Tensor("int64", (len(steps),), [sum(each > step for each in counts.value) for step in steps])
+
+
+@aten("_pack_padded_sequence")
+def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    require_rank(x, 2)
+    steps, batch, *rest = (transpose(x, 0, 1) if batch_first else x).dims
+    matched(lengths, (batch,), "the lengths")
+    rows = sum_(lengths, dtype=None).value or [
+        unknown("it is the sum of the lengths", low=batch, high=batch * steps)
+    ]
+    return Tensor(x.dtype, (rows[0], *rest)), _flipped(lengths, "the lengths", steps)
+
+
+aten("_pack_padded_sequence_backward")(lambda grad, sizes, *_: Tensor(grad.dtype, sizes))
+
+
+@aten("_pad_packed_sequence")
+def unpack(data: Tensor, batch_sizes: Tensor, batch_first: bool, _: Any, total: int) -> tuple[Tensor, Tensor]:
+    lengths = _flipped(batch_sizes, "the batch sizes", None)
+    require(
+        total <= 0 or at_least(total, batch_sizes.count), "total_length is less than the longest sequence"
+    )
+    padded = Tensor(data.dtype, (total if total > 0 else batch_sizes.count, lengths.count, *data.dims[1:]))
+    return transpose(padded, 0, 1) if batch_first else padded, lengths

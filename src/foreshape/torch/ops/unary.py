@@ -1,4 +1,4 @@
-"""Operators that keep the shape of their one input: functions, activations, random draws, and their gradients."""
+"""Operators that keep the shape of their one input: functions, activations, and their gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,6 @@ from foreshape.dims import any_of, equal, require
 from foreshape.errors import ShapeError
 from foreshape.rules import elements
 from foreshape.rules.elements import Compute
-from foreshape.rules.elementwise import require_stretches
 from foreshape.rules.matching import matched, quotient
 from foreshape.rules.strides import laid_like
 from foreshape.rules.values import normalize_axis, with_size
@@ -35,7 +34,7 @@ def _bind(names: str, dtype_of: Callable[[str], str], compute: Compute | None = 
         return pointwise(dtype_of(x.dtype), (x,), compute)
 
 
-def _ordered(dtype: str) -> str:
+def ordered(dtype: str) -> str:
     return numeric(real(dtype))
 
 
@@ -45,18 +44,18 @@ def _exact_root(element: Element) -> Element | None:
     return None if isinstance(root, float) and root * 256 % 1 else root
 
 
-def _inexact(dtype: str) -> str:
+def inexact(dtype: str) -> str:
     return require_float(dtype, complex_too=True)
 
 
 _bind(
-    "acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 rsqrt sigmoid sin sinc sinh tan "
-    "tanh arccos arccosh arcsin arcsinh arctan arctanh special_expit",
+    "acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 rsqrt sigmoid sin sinc "
+    "sinh tan tanh arccos arccosh arcsin arcsinh arctan arctanh special_expit",
     floating,
 )
 _bind(
-    "erf erfc erfinv digamma lgamma i0 logit deg2rad rad2deg special_entr special_erfcx special_i0e special_i1 "
-    "special_i1e special_log_ndtr special_ndtr special_ndtri",
+    "erf erfc erfinv digamma lgamma i0 logit deg2rad rad2deg special_entr special_erfcx special_i0e "
+    "special_i1 special_i1e special_log_ndtr special_ndtr special_ndtri",
     lambda dtype: floating(real(dtype)),
 )
 _bind("sqrt", floating, _exact_root)
@@ -67,17 +66,17 @@ _bind("neg negative", numeric, elements.negate)
 _bind("sign", real, elements.sign)
 _bind("sgn nan_to_num conj_physical _conj_physical", str)
 _bind("square", lambda dtype: "int64" if dtype == "bool" else dtype)
-_bind("floor", _ordered, elements.floor)
-_bind("ceil", _ordered, elements.ceil)
-_bind("round", _ordered, elements.round_half_even)
-_bind("trunc fix relu relu6 threshold", _ordered)
+_bind("floor", ordered, elements.floor)
+_bind("ceil", ordered, elements.ceil)
+_bind("round", ordered, elements.round_half_even)
+_bind("trunc fix relu relu6 threshold", ordered)
 _bind("isnan isinf isfinite", lambda _: "bool")
 _bind("signbit isposinf isneginf", lambda dtype: real(dtype) and "bool")
 _bind(
     "elu selu celu hardsigmoid hardswish hardshrink leaky_relu mish softplus frac round.decimals",
     require_float,
 )
-_bind("silu", _inexact)
+_bind("silu", inexact)
 
 
 @aten("positive")
@@ -100,7 +99,9 @@ def gelu(x: Tensor, *, approximate: str) -> Tensor:
 
 @aten("hardtanh")
 def hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
-    return fresh(x, _ordered(x.dtype))
+    if x.dtype == "uint8" and (low < 0 or high < 0):
+        raise ShapeError("an unsigned tensor has no negative bounds")
+    return fresh(x, ordered(x.dtype))
 
 
 @aten("softshrink")
@@ -155,8 +156,8 @@ def softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype)
 
 
 @aten(
-    "elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward "
-    "leaky_relu_backward logit_backward mish_backward sigmoid_backward silu_backward "
+    "elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish_backward "
+    "hardtanh_backward leaky_relu_backward logit_backward mish_backward sigmoid_backward silu_backward "
     "softplus_backward softshrink_backward tanh_backward"
 )
 def activation_backward(grad: Tensor, *others: Any) -> Tensor:
@@ -167,71 +168,3 @@ def activation_backward(grad: Tensor, *others: Any) -> Tensor:
 aten("native_dropout_backward")(lambda *operands: pointwise(result_dtype(operands), operands))
 aten("threshold_backward log_sigmoid_backward")(lambda grad, x, *_: activation_backward(x, grad))
 aten("_prelu_kernel_backward")(lambda grad, x, weight: (activation_backward(x, weight, grad),) * 2)
-
-
-def _require_probability(p: Any) -> None:
-    if isinstance(p, int | float) and (p < 0 or p > 1):
-        raise ShapeError(f"a probability must be from 0 to 1, not {p}")
-
-
-@aten("dropout feature_dropout alpha_dropout feature_alpha_dropout", random=True)
-def dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    _require_probability(p)
-    if not (train and p):
-        return x
-    return fresh(x, x.dtype if p == 1 or 0 in x.dims else _inexact(x.dtype))
-
-
-@aten("native_dropout", random=True)
-def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    return fresh(x), fresh(x, "bool" if 0 not in x.dims else x.dtype)
-
-
-def _drawn(x: Tensor) -> Tensor:
-    """`x` overwritten with random numbers."""
-    return Tensor(x.dtype, x.shape, strides=x.strides)
-
-
-@aten("uniform_", random=True)
-def uniform_(x: Tensor, low: float, high: float) -> Tensor:
-    if low > high:
-        raise ShapeError(f"the range from {low} to {high} is empty")
-    _inexact(x.dtype)
-    return _drawn(x)
-
-
-@aten("normal_", random=True)
-def normal_(x: Tensor, mean: float, deviation: float) -> Tensor:
-    if deviation < 0:
-        raise ShapeError(f"a standard deviation cannot be {deviation}")
-    _inexact(x.dtype)
-    return _drawn(x)
-
-
-@aten("exponential_", random=True)
-def exponential_(x: Tensor, rate: float) -> Tensor:
-    if rate <= 0:
-        raise ShapeError(f"a rate or a spread cannot be {rate}")
-    require_float(x.dtype)
-    return _drawn(x)
-
-
-@aten("geometric_", random=True)
-def geometric_(x: Tensor, p: float) -> Tensor:
-    if not 0 < p < 1:
-        raise ShapeError(f"the probability must lie between 0 and 1, and is {p}")
-    _ordered(x.dtype)
-    return _drawn(x)
-
-
-@aten("bernoulli_.float bernoulli_.Tensor", random=True)
-def bernoulli_(x: Tensor, p: Any) -> Tensor:
-    _require_probability(p)
-    if type(p) is Tensor:
-        require_stretches(p.dims, x.dims, "the probabilities")
-    return _drawn(x)
-
-
-aten("cauchy_ log_normal_", random=True)(lambda x, _, spread: exponential_(x, spread))
-aten("random_ random_.from random_.to", random=True)(lambda x, *_: _drawn(x))
-aten("bernoulli bernoulli.p poisson", random=True)(lambda x, *_: x.bare)

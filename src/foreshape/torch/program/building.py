@@ -25,7 +25,8 @@ class ProgramGraph(Graph):
 def build_graph(program: Program) -> ProgramGraph:
     graph, steps = ProgramGraph(), program.steps
     reader = Reader(graph)
-    taken = {step.name for step in steps} if any("." not in name for name in program.weights.values()) else ()
+    has_plain_keys = not all(["." in key for key in program.weights.values()])  # noqa: C419
+    taken = {step.name for step in steps} if has_plain_keys else ()
     inputs: dict[str, Tensor] = {}
     for step in steps:
         if step.op != "placeholder":
@@ -45,7 +46,7 @@ def build_graph(program: Program) -> ProgramGraph:
         graph.inputs.update(renamed(inputs, program.labels))
         graph.nodes.append(input_check(inputs, program))
     reader.read(steps)
-    results = steps[-1].args[0]
+    results = steps[-1]._args[0]
     graph.outputs = [
         reader.tensor_for(results[position], f"output[{position}]")
         for position in program.outputs
@@ -76,9 +77,8 @@ def _with_value(constant: Tensor, load: Any) -> Tensor:
     count = constant.count if constant.shape is not None else None
     if load is None or not is_plain or not isinstance(count, int) or count > MAX_CARRIED:
         return constant
-    if (tensor := load() if count else torch.empty(constant.shape)) is None or tuple(
-        tensor.shape
-    ) != constant.shape:
+    tensor = load() if count else torch.empty(0)
+    if tensor is None or tensor.numel() != count:
         return constant
     value = list(map(float if constant.dtype in FLOATS else int, tensor.flatten().tolist()))
     if not all(map(is_ordinary, value)):

@@ -1,13 +1,18 @@
 """The calls of an exported program. Where a rule cannot answer, they turn to what the exporter recorded."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any, Final
+
+import torch
 from torch._ops import OpOverload
 
-from foreshape.dims import current
+from foreshape.dims import Run, current
+from foreshape.engine.caching import Cache
 from foreshape.errors import ShapeError, Undecided
 from foreshape.graph import Call
 from foreshape.registry import Operator
@@ -49,7 +54,7 @@ class ProgramCall(Call):
 
     def infer(self, inputs: Sequence[Any]) -> Any:
         try:
-            found = super().infer(inputs)
+            found = self.by_rule(inputs)
         except Undecided:
             found = self._as_recorded(inputs)
         if type(found) is Tensor and not self.forgets:
@@ -59,17 +64,22 @@ class ProgramCall(Call):
             raise ShapeError(f"it gives {len(outputs)} tensors, and the program takes {self.output_count}")
         return list(map(forgotten, outputs)) if self.forgets else outputs
 
+    def by_rule(self, inputs: Sequence[Any]) -> Any:
+        return super().infer(inputs)
+
+    @cached_property
+    def forgetting(self) -> ProgramCall:
+        twin = copy(self)
+        twin.forgets = not self.is_number
+        return twin
+
     def _as_recorded(self, inputs: Sequence[Any]) -> list[Tensor]:
         step = current().node.source
-        given = [recorded(each.meta.get("val")) for each in self.operands(step)]
+        given = [recorded(each.meta.get("val")) for each in operands_of(step)]
         outputs = list(map(recorded, leaves(step.meta.get("val"))))
         if len(outputs) != self.output_count:
             raise Undecided("the exporter recorded nothing")
         return as_recorded(self.name, [*zip(given, inputs)], outputs)
-
-    def operands(self, step: Any) -> list[Any]:
-        """The steps that feed the node's inputs."""
-        return operands_of(step)
 
 
 class OverloadCall(ProgramCall, AtenCall):
@@ -80,9 +90,21 @@ class OverloadCall(ProgramCall, AtenCall):
             inputs = [_converted(each, self.autocast) for each in inputs]
         return super().arrange(inputs)
 
-    def operands(self, step: Any) -> list[Any]:
-        args, kwargs = self.signature.complete(step.args, step.kwargs)
-        return [each for each in leaves((args, [*kwargs.values()])) if type(each) is type(step)]
+    def by_rule(self, inputs: Sequence[Any]) -> Any:
+        for each in inputs:
+            if each.is_symbolic:
+                return super().by_rule(inputs)
+        return _FIXED_ANSWERS.lookup(self, torch.get_default_dtype(), *inputs) or super().by_rule(inputs)
+
+
+def _fixed_answer(call: OverloadCall, _: torch.dtype, *inputs: Tensor) -> Any:
+    """Numbers need no facts, so the answer serves every run; unless it holds a new unknown."""
+    with Run() as run:
+        found = AtenCall.infer(call, inputs)
+    return None if run.unknowns or run.assumptions else found
+
+
+_FIXED_ANSWERS: Final = Cache("answers for exported programs", _fixed_answer)
 
 
 class OtherCall(ProgramCall, TemplateCall):
@@ -114,3 +136,12 @@ def _laid_as(x: Tensor, model: Tensor) -> Any:
     """Joining branches or turns keeps neither strides nor device. PyTorch requires that they agree."""
     is_comparable = x.shape is not None and len(model.shape or ()) == x.rank
     return placed(laid_like(x, (model,)) if is_comparable else x, model.device)
+
+
+def autocast_dtype(step: Any) -> str | None:
+    """Autocast runs an operator in one dtype, which is that of its recorded result."""
+    result = recorded(next(leaves(step.meta.get("val")), None))
+    aliasing = signature_of(step.target).aliasing
+    if result.dtype not in FLOATS or aliasing.written or aliasing.outputs[0] is not None:
+        return None
+    return result.dtype

@@ -10,11 +10,10 @@ from torch._ops import OpOverload
 from foreshape.dims import Dim
 from foreshape.engine.body import MAX_NESTING
 from foreshape.errors import UsageError
-from foreshape.torch.dtypes import DTYPE_OF
 from foreshape.torch.program.formulas import read_srepr
 from foreshape.torch.program.records import recorded_tensor
 from foreshape.torch.program.steps import RecordedNumber, Step, leaves
-from foreshape.types import ANYTHING, UNKNOWN_DTYPE, Tensor
+from foreshape.types import ANYTHING, Tensor
 
 MALFORMED: Final = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -22,10 +21,8 @@ MALFORMED: Final = (ArithmeticError, AttributeError, LookupError, RuntimeError, 
 DTYPES: Final[dict[int, torch.dtype]] = {
     first + place: getattr(torch, name)
     for first, names in (
-        (
-            1,
-            "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool bfloat16",
-        ),
+        (1, "uint8 int8 int16 int32 int64 float16 float32 float64"),
+        (9, "complex32 complex64 complex128 bool bfloat16"),
         (28, "uint16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu uint32 uint64"),
     )
     for place, name in enumerate(names.split())
@@ -71,7 +68,7 @@ def _size(given: Any) -> Dim:
 
 def _example(given: Any) -> int | None:
     hint = given if "as_int" in given else given["as_expr"].get("hint")
-    return hint and whole(hint["as_int"])  # type: ignore[no-any-return]
+    return hint and whole(hint["as_int"])
 
 
 def _device(given: Any) -> torch.device:
@@ -79,11 +76,10 @@ def _device(given: Any) -> torch.device:
 
 
 def _tensor(meta: Any) -> Tensor:
-    dtype = DTYPE_OF.get(DTYPES.get(meta["dtype"]), UNKNOWN_DTYPE)  # type: ignore[arg-type]
     shape, steps = tuple(map(_size, meta["sizes"])), tuple(map(_example, meta["strides"]))
     if any(type(each) is int and each < 0 for each in (*shape, *steps)):
         raise ValueError("a size or a stride is negative")
-    return recorded_tensor(dtype, shape, steps, _device(meta["device"]))
+    return recorded_tensor(DTYPES.get(meta["dtype"]), shape, steps, _device(meta["device"]))
 
 
 def _target(name: str) -> Any:
@@ -128,8 +124,8 @@ class Decoder:
             "call_function", _name(node.get("name") or "node"), target, **_provenance(node["metadata"])
         )
         given = [(each, self._value(each["arg"], self._use)) for each in node["inputs"]]
-        step.args = [value for each, value in given if each.get("kind") != _KEYWORD]
-        step.kwargs = {_name(each["name"]): value for each, value in given if each.get("kind") == _KEYWORD}
+        step._args = [value for each, value in given if each.get("kind") != _KEYWORD]
+        step._kwargs = {_name(each["name"]): value for each, value in given if each.get("kind") == _KEYWORD}
         results = [self._value(each, self._declare) for each in node["outputs"]]
         self.steps.append(step)
         if (
@@ -144,7 +140,7 @@ class Decoder:
         for position, each in enumerate(item for result in results for item in [*leaves(result)] or [None]):
             values.append(each.meta["val"] if type(each) is Step else each)
             if type(each) is Step:
-                each.op, each.target, each.args = "call_function", operator.getitem, (step, position)
+                each.op, each.target, each._args = "call_function", operator.getitem, (step, position)
                 step.users.append(each)
 
     def _declare(self, kind: str, name: str) -> Step:
@@ -191,5 +187,6 @@ class Decoder:
 
 
 _PLAIN: Final[dict[str, Any]] = {
-    "as_none": lambda _: None, "as_int": whole, "as_float": float, "as_bool": bool, "as_string": str, "as_operator": str,
+    "as_none": lambda _: None, "as_int": whole, "as_float": float, "as_bool": bool,
+    "as_string": str, "as_operator": str,
 }  # fmt: skip

@@ -63,7 +63,7 @@ def _infix(node: ast.expr) -> str:
 
 
 def read_guard(text: str, sizes: Mapping[str, Dim]) -> list[bool | Condition]:
-    """`sizes` are by input and axis, as "x_0". A guard on anything else, such as strides or floats, gives none."""
+    """`sizes` are by input and axis, as "x_0". A guard on anything else, such as strides, gives none."""
     conditions = _guard(text)
     known = all(isinstance(each, bool) or all(s.name in sizes for s in each.symbols) for each in conditions)
     return [substitute_in(each, sizes) for each in conditions] if known else []

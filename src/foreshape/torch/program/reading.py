@@ -10,34 +10,50 @@ import torch
 from torch._ops import OpOverload
 
 from foreshape.engine.body import MAX_NESTING, Body
+from foreshape.engine.caching import Cache
 from foreshape.errors import UsageError
 from foreshape.graph import Graph
 from foreshape.registry import lookup
-from foreshape.torch.calls import NUMBER, TENSOR
-from foreshape.torch.program.calls import OtherCall, OverloadCall, ProgramCall, program_operator, without_rule
-from foreshape.torch.program.steps import ProgramNode, RecordedNumber, body_of, leaves, operands_of, recorded
+from foreshape.torch.calls import LISTS, NUMBER, TENSOR, substituted
+from foreshape.torch.program.calls import (
+    OtherCall,
+    OverloadCall,
+    ProgramCall,
+    autocast_dtype,
+    program_operator,
+    without_rule,
+)
+from foreshape.torch.program.steps import (
+    ProgramNode,
+    Step,
+    arguments_of,
+    body_of,
+    is_number,
+    leaves,
+    name_of,
+    operands_of,
+    pickers_of,
+    recorded,
+)
 from foreshape.torch.program.writes import forget_overwritten, writes
 from foreshape.torch.signatures import signature_of
 from foreshape.torch.variants import custom_operator, operator_of
-from foreshape.types import ANYTHING, FLOATS
+from foreshape.types import ANYTHING
 
 _ALIAS: Final = torch.ops.aten.alias.default
 _SKIPPED: Final = frozenset(map(id, (operator.getitem, torch.ops.aten._assert_tensor_metadata.default)))
 _AUTOCAST: Final = "higher_order::wrap_with_autocast"
 _REGIONS: Final = frozenset(  # they run their one subgraph once, so its steps join the graph around it
     f"higher_order::{name}"
-    for name in ("wrap_with_autocast", "wrap_with_set_grad_enabled", "wrap", "hints_wrapper", "invoke_subgraph", "strict_mode")
+    for name in (
+        "wrap_with_autocast", "wrap_with_set_grad_enabled", "wrap", "hints_wrapper", "invoke_subgraph",
+        "strict_mode",
+    )
 )  # fmt: skip
 _NUMBERS: Final = frozenset({"int", "float", "bool", "number", "SymInt", "SymFloat", "SymBool"})
-_ATOMS: Final = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
-
-
-def name_of(target: Any) -> str:
-    """The registry's name for a target that is not an overload. A file gives it as text."""
-    if isinstance(target, str):
-        return target
-    space = "higher_order" if isinstance(target, torch._ops.HigherOrderOperator) else "python"
-    return f"{space}::{getattr(target, '__name__', type(target).__name__).lstrip('_')}"
+_BY_VALUE: Final = frozenset({float, bool, complex, str, torch.device})
+# A place for the call of each key. The call keeps alive the objects whose ids are in its key.
+_SHARED_CALLS: Final = Cache[list[ProgramCall]]("calls of exported programs", lambda _: [])
 
 
 class Reader:
@@ -49,36 +65,37 @@ class Reader:
         self.numbers: set[str] = set()  # the tensors that stand for Python numbers
         self._calls: dict[tuple[Any, ...], ProgramCall] = {}
         self._is_autocast = False
+        self._step: type = Step  # or FX's Node
 
-    def read(self, steps: Iterable[Any]) -> None:
-        calls, add, name = self._calls, self.graph.nodes.append, self.names.setdefault
+    def read(self, steps: Sequence[Any]) -> None:
+        calls, add, names, numbers = self._calls, self.graph.nodes.append, self.names, self.numbers
+        self._step, scan = type(steps[0]), self._scan
         for step in steps:
-            target = step.target
-            if step.op != "call_function" or id(target) in _SKIPPED:
+            if step.op != "call_function" or (target := id(step.target)) in _SKIPPED:
                 continue
-            key: list[Any] = [id(target)]
+            key: list[Any] = [target]
             inputs: list[str] = []
-            args, kwargs = step.args, step.kwargs
-            if kwargs and type(target) is OpOverload:
-                args, kwargs = signature_of(target).complete(args, kwargs)
-                self._scan((*args, *kwargs.values()), type(step), key, inputs)
-            elif kwargs:
-                self._scan((args, [*kwargs.items()]), type(step), key, inputs)
-            else:
-                self._scan(args, type(step), key, inputs)
+            scan(step._args, key, inputs)
+            if kwargs := step._kwargs:
+                key += kwargs
+                positional = len(inputs)
+                scan(kwargs.values(), key, inputs)
+                if len(inputs) > positional:
+                    inputs = [names[each] for each in operands_of(step)]
             call = calls.get(tuple(key))
             if call is None or self._is_autocast:
                 self._add(step, key, inputs)
                 continue
-            output = name(step, step.name)
+            output = names.setdefault(step, step.name)
             add(ProgramNode(call, inputs, (output,), step))
             if call.is_number:
-                self.numbers.add(output)
+                numbers.add(output)
 
     def finish(self) -> None:
-        self.graph.is_functional = not any(map(writes, self._calls.values()))
-        if not self.graph.is_functional:
-            forget_overwritten(self.graph)
+        writers = set(filter(writes, self._calls.values()))
+        self.graph.is_functional = not writers
+        if writers:
+            forget_overwritten(self.graph, writers)
 
     def tensor_for(self, given: Any, otherwise: str) -> str:
         """The name of what an output step lists: another step, or a plain number."""
@@ -87,27 +104,26 @@ class Reader:
         self.graph.constants[otherwise] = recorded(given)
         return otherwise
 
-    def _scan(self, arguments: Iterable[Any], kind_of_step: type, key: list[Any], inputs: list[str]) -> None:
-        """Add the tensors to `inputs`, and all else to `key`."""
+    def _scan(self, arguments: Iterable[Any], key: list[Any], inputs: list[str]) -> None:
+        """Add the tensors to `inputs`, and all else to `key`. A subgraph has no name."""
         for each in arguments:
             kind = type(each)
-            if kind is kind_of_step:
-                name = self.names.get(each) or self._attribute(each)
-                if name:
-                    inputs.append(name)
-                key.append(NUMBER if name in self.numbers else TENSOR if name else each)
-            elif kind in _ATOMS:
-                key += (kind, each)
-            elif isinstance(each, list | tuple):
-                key.append(len(each))
-                self._scan(each, kind_of_step, key, inputs)
-            else:
-                key.append(repr(each))
+            if kind is self._step and (name := self.names.get(each) or self._attribute(each)):
+                inputs.append(name)
+                key.append(NUMBER if name in self.numbers else TENSOR)
+            elif kind is int:
+                key.append(each)
+            elif kind in LISTS:
+                key.append(list)
+                self._scan(each, key, inputs)
+                key.append(tuple)
+            else:  # with its kind, since 1.0 and True equal 1
+                key += (kind, each if kind in _BY_VALUE else id(each))
 
-    def _attribute(self, step: Any) -> str:
-        """A subgraph has no name. Anything else that a graph holds is a constant."""
+    def _attribute(self, step: Any) -> str | None:
+        """Anything but a subgraph that a graph holds is a constant."""
         if body_of(step) is not None:
-            return ""
+            return None
         name = self.names[step] = f"{step.name}.{len(self.graph.constants)}"
         self.graph.constants[name] = recorded(step.meta.get("val"))
         return name
@@ -122,16 +138,14 @@ class Reader:
             not isinstance(value, list | tuple) and returns != () and (value is not None or bool(returns))
         )
         outputs = [*self._outputs(step, value, step.name)] if not is_single else [self._name(step)]
-        autocast = _autocast_dtype(step) if self._is_autocast and returns else None
+        autocast = autocast_dtype(step) if self._is_autocast and returns else None
         if not is_single or autocast:
             key += (..., len(outputs), autocast)
-        call = self._calls.get(tuple(key)) or self._calls.setdefault(
-            tuple(key), self._call(step, len(outputs))
-        )
+        call = self._call(step, tuple(key), len(outputs))
         if autocast and isinstance(call, OverloadCall):
             call.autocast = autocast
         self.graph.nodes.append(ProgramNode(call, inputs, outputs, step))
-        if is_single and (returns[0] in _NUMBERS if returns else _is_number(value)):
+        if is_single and (returns[0] in _NUMBERS if returns else is_number(value)):
             call.is_number = True
             self.numbers.add(outputs[0])
         elif not is_single:
@@ -143,20 +157,20 @@ class Reader:
     def _outputs(self, step: Any, value: Any, stem: str) -> Iterator[str]:
         """A result is named after the step that picks it out of its list, if one does."""
         if isinstance(value, list | tuple):
-            pickers = {user.args[1]: user for user in _pickers(step)[::-1]}
+            pickers = {user._args[1]: user for user in pickers_of(step)[::-1]}
             for position, each in enumerate(value):
                 yield from self._outputs(pickers.get(position), each, f"{stem}[{position}]")
         elif value is not None:
             name = stem if step is None else self._name(step)
-            if _is_number(value):
+            if is_number(value):
                 self.numbers.add(name)
             yield name
 
     def _name_repeats(self, step: Any) -> None:
         first: dict[int, Any] = {}
-        for user in _pickers(step):
-            if first.setdefault(user.args[1], user) is not user and first[user.args[1]] in self.names:
-                self._alias(self.names[first[user.args[1]]], user)
+        for user in pickers_of(step):
+            if first.setdefault(user._args[1], user) is not user and first[user._args[1]] in self.names:
+                self._alias(self.names[first[user._args[1]]], user)
 
     def _alias(self, source: str, step: Any) -> None:
         call = OverloadCall(_ALIAS, operator_of(_ALIAS), ((TENSOR,), {}), 1)
@@ -164,22 +178,25 @@ class Reader:
         if source in self.numbers:
             self.numbers.add(self.names[step])
 
-    def _call(self, step: Any, output_count: int) -> ProgramCall:
+    def _call(self, step: Any, key: tuple[Any, ...], output_count: int) -> ProgramCall:
+        if key not in self._calls:
+            shared = _SHARED_CALLS.lookup(key) if type(step.target) is OpOverload else []
+            if not shared:
+                shared.append(self._new_call(step, output_count))
+            self._calls[key] = shared[0]
+        return self._calls[key]
+
+    def _new_call(self, step: Any, output_count: int) -> ProgramCall:
         target, bodies = step.target, []
         is_overload = type(target) is OpOverload
 
-        def slotted(given: Any) -> Any:
-            if type(given) is type(step):
-                if (steps := body_of(given)) is not None:
-                    bodies.append(self._subgraph(steps))
-                    return Body(bodies[-1], {})
+        def slot(given: Any) -> Any:
+            if given in self.names:
                 return NUMBER if is_overload and self.names[given] in self.numbers else TENSOR
-            return tuple(map(slotted, given)) if isinstance(given, list | tuple) else given
+            bodies.append(self._subgraph(body_of(given) or ()))
+            return Body(bodies[-1], {})
 
-        args, kwargs = (
-            signature_of(target).complete(step.args, step.kwargs) if is_overload else (step.args, step.kwargs)
-        )
-        template = tuple(map(slotted, args)), {name: slotted(each) for name, each in kwargs.items()}
+        template = substituted(*arguments_of(step), (self._step,), slot)
         if is_overload:
             return OverloadCall(target, program_operator(target), template, output_count)
         name = name_of(target)
@@ -197,10 +214,10 @@ class Reader:
         for step in steps:
             if step.op == "placeholder":
                 inner.graph.inputs[inner._name(step)] = ANYTHING
-                if _is_number(step.meta.get("val")):
+                if is_number(step.meta.get("val")):
                     inner.numbers.add(step.name)
         inner.read(steps)
-        results = enumerate(leaves(steps[-1].args))
+        results = enumerate(leaves(steps[-1]._args))
         inner.graph.outputs = [inner.tensor_for(each, f"output[{position}]") for position, each in results]
         inner.finish()
         return inner.graph
@@ -208,46 +225,28 @@ class Reader:
     def _inline(self, region: Any) -> bool:
         """False if it cannot be done. Inner tensors that the outer graph does not name are `region/step`."""
         self._require_room()
-        steps = next(filter(None, map(body_of, region.args)), [])
+        steps = next(filter(None, map(body_of, region._args)), [])
         placeholders, operands = [step for step in steps if step.op == "placeholder"], operands_of(region)
         if not steps or len(placeholders) != len(operands):
             return False
-        (returned,) = steps[-1].args
+        (returned,) = steps[-1]._args
         results = returned if isinstance(returned, list | tuple) else [returned]
-        pickers = _pickers(region) if results is returned else [region]
-        picked = [(results[0 if each is region else each.args[1]], each) for each in pickers]
+        pickers = pickers_of(region) if results is returned else [region]
+        picked = [(results[0 if each is region else each._args[1]], each) for each in pickers]
         inner = {step: f"{self._name(region)}/{step.name}" for step in steps if step.op == "call_function"}
         inner.update({result: self._name(picker) for result, picker in picked if result in inner})
         self.names.update({**inner, **dict(zip(placeholders, map(self.names.__getitem__, operands)))})
         outside = self._is_autocast, self._depth
-        self._is_autocast |= name_of(region.target) == _AUTOCAST and bool(region.args[2])
+        self._is_autocast |= name_of(region.target) == _AUTOCAST and bool(region._args[2])
         self._depth += 1
         self.read(steps)
         self._is_autocast, self._depth = outside
         for result, picker in picked:
-            if result is not None and (source := self.tensor_for(result, f"{picker.name}/0")) != self._name(
-                picker
-            ):
+            source = result is not None and self.tensor_for(result, f"{picker.name}/0")
+            if source and source != self._name(picker):
                 self._alias(source, picker)
         return True
 
     def _require_room(self) -> None:
         if self._depth >= MAX_NESTING:
             raise UsageError(f"subgraphs nest deeper than the limit of {MAX_NESTING}")
-
-
-def _pickers(step: Any) -> list[Any]:
-    return [] if step is None else [user for user in step.users if user.target is operator.getitem]
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool | RecordedNumber)
-
-
-def _autocast_dtype(step: Any) -> str | None:
-    """Autocast runs an operator in one dtype, which is that of its recorded result."""
-    result = recorded(next(leaves(step.meta.get("val")), None))
-    aliasing = signature_of(step.target).aliasing
-    if result.dtype not in FLOATS or aliasing.written or aliasing.outputs[0] is not None:
-        return None
-    return result.dtype

@@ -8,15 +8,16 @@ from foreshape.dims import Dim, Expr, assume, current, simplify, substitute, unk
 from foreshape.dims.expr import VALUE
 from foreshape.rules.strides import laid, packed
 from foreshape.torch.devices import device_name, placed
-from foreshape.types import Shape, Tensor
+from foreshape.torch.dtypes import DTYPE_OF
+from foreshape.types import ANYTHING, UNKNOWN_DTYPE, Shape, Tensor
 
 GIVEN: Final = "exported size"  # with the name of one of PyTorch's symbols, a key of `Run.shared`
 
 
 @lru_cache(4096)
-def recorded_tensor(dtype: str, shape: Shape, steps: tuple[int | None, ...], device: Any) -> Tensor:
+def recorded_tensor(dtype: Any, shape: Shape, steps: tuple[int | None, ...], device: Any) -> Tensor:
     """`steps` are the strides of the example, which give the order of the axes in memory."""
-    plain = Tensor(dtype, shape, device=device_name(device))
+    plain = Tensor(DTYPE_OF.get(dtype, UNKNOWN_DTYPE), shape, device=device_name(device))
     known = [step for step in steps if step is not None]
     if len(known) != len(shape):
         return plain
@@ -61,7 +62,7 @@ def as_recorded(name: str, pairs: Sequence[tuple[Tensor, Any]], outputs: Sequenc
 
     def adopted(x: Tensor) -> Tensor:
         if not is_alike:
-            return Tensor("?")
+            return ANYTHING
         if x.value is not None and x.dtype == "int64":
             return Tensor(x.dtype, (), [run.mint(f"it is the result of {name}", "val", kind=VALUE)])
         if not fits or x.shape is None:

@@ -1,16 +1,18 @@
 """An exported program as the reader sees it, whether it came from memory or from a file.
 
-A step is an FX node, or looks like one. What the exporter recorded of it is in PyTorch's own symbols, such as s77.
+A step is an FX node, or looks like one. What the exporter recorded is in its own symbols, such as s77.
 """
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 import torch
+from torch._ops import OpOverload
 
 from foreshape.dims import Dim
 from foreshape.graph import Node
@@ -18,6 +20,7 @@ from foreshape.torch.dtypes import DTYPE_OF
 from foreshape.torch.numbers import boxed
 from foreshape.torch.program.formulas import read_sympy
 from foreshape.torch.program.records import recorded_tensor
+from foreshape.torch.signatures import signature_of
 from foreshape.types import ANYTHING, UNKNOWN_DTYPE, Tensor
 
 _FRAME: Final = re.compile(r'File "([^"\n]*)", line (\d+)')
@@ -28,8 +31,8 @@ class Step:
     """The part of an FX node that the reader uses. A subgraph is a list of steps, held by `meta["body"]`."""
 
     def __init__(self, op: str, name: str, target: Any = None, args: Sequence[Any] = (), **meta: Any) -> None:
-        self.op, self.name, self.target, self.args, self.meta = op, name, target, args, meta
-        self.kwargs: dict[str, Any] = {}
+        self.op, self.name, self.target, self._args, self.meta = op, name, target, args, meta
+        self._kwargs: dict[str, Any] = {}
         self.users: list[Step] = []
 
 
@@ -89,25 +92,33 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
+def arguments_of(step: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """For an overload, all of them, in the order of its schema."""
+    if type(step.target) is OpOverload:
+        return signature_of(step.target).complete(step._args, step._kwargs)
+    return step._args, step._kwargs
+
+
 def operands_of(step: Any) -> list[Any]:
     """The steps whose results it reads."""
-    found = leaves((step.args, [*step.kwargs.values()]))
-    return [each for each in found if type(each) is type(step) and body_of(each) is None]
+    args, kwargs = arguments_of(step)
+    return [
+        each for each in leaves((args, [*kwargs.values()])) if type(each) is type(step) and not body_of(each)
+    ]
 
 
 def recorded(value: Any) -> Tensor:
     """The type of a step's `meta["val"]`, or of one leaf of it."""
+    if isinstance(value, torch.Tensor):
+        device = getattr(value, "fake_device", None) or value.device
+        if value.layout is not torch.strided or value.is_nested:
+            return Tensor(DTYPE_OF.get(value.dtype, UNKNOWN_DTYPE))
+        if not value._has_symbolic_sizes_strides:
+            return recorded_tensor(value.dtype, value.shape, value.stride(), device)
+        steps = [each if type(each) is int else each.node.hint for each in value.stride()]  # type: ignore[attr-defined]
+        return recorded_tensor(value.dtype, tuple(map(size_of, value.shape)), tuple(steps), device)
     if type(value) is Tensor:
         return value
-    if isinstance(value, torch.Tensor):
-        dtype = DTYPE_OF.get(value.dtype, UNKNOWN_DTYPE)
-        device = getattr(value, "fake_device", None) or value.device
-        if value.is_nested or value.layout != torch.strided:
-            return Tensor(dtype)
-        if not value._has_symbolic_sizes_strides:
-            return recorded_tensor(dtype, tuple(value.shape), value.stride(), device)
-        steps = [each if type(each) is int else each.node.hint for each in value.stride()]  # type: ignore[attr-defined]
-        return recorded_tensor(dtype, tuple(map(size_of, value.shape)), tuple(steps), device)
     if isinstance(value, RecordedNumber):
         return value.held
     if isinstance(value, torch.SymInt):
@@ -119,3 +130,20 @@ def recorded(value: Any) -> Tensor:
 
 def size_of(size: Any) -> Dim:
     return size if type(size) is int else read_sympy(size.node.expr)
+
+
+def name_of(target: Any) -> str:
+    """The registry's name for a target that is not an overload. A file gives it as text."""
+    if isinstance(target, str):
+        return target
+    space = "higher_order" if isinstance(target, torch._ops.HigherOrderOperator) else "python"
+    return f"{space}::{getattr(target, '__name__', type(target).__name__).lstrip('_')}"
+
+
+def pickers_of(step: Any) -> list[Any]:
+    """The steps that each pick one result out of its list."""
+    return [] if step is None else [user for user in step.users if user.target is operator.getitem]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool | RecordedNumber)

@@ -1,14 +1,14 @@
 """Operators that work in place change every view of a tensor, so no view may keep its known elements."""
 
-from collections.abc import Sequence
-from copy import copy
+from collections.abc import Container, Sequence
+from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
 import torch
 
-from foreshape.graph import Call, Graph
+from foreshape.graph import Call, Graph, Node
 from foreshape.torch.calls import Slot
-from foreshape.torch.program.calls import OverloadCall, ProgramCall, forgotten, without_rule
+from foreshape.torch.program.calls import OverloadCall, forgotten, without_rule
 from foreshape.torch.program.steps import leaves
 from foreshape.types import Tensor
 
@@ -29,6 +29,7 @@ def writes(call: Call) -> bool:
     return call.operator is without_rule(call.name) or not all(body.is_functional for body in call.bodies)
 
 
+@lru_cache(1024)
 def _effect(call: Any, input_count: int) -> _Effect:
     every = range(input_count)
     if not isinstance(call, OverloadCall):
@@ -47,37 +48,24 @@ def _effect(call: Any, input_count: int) -> _Effect:
     )
 
 
-def forget_overwritten(graph: Graph) -> None:
-    """Make each node forget the elements of its outputs, if their memory is written later."""
-    effects: dict[Call, _Effect] = {}
-    parents: dict[str, str] = {}
-    written: list[tuple[str, int]] = []
+def forget_overwritten(graph: Graph, writers: Container[Call]) -> None:
+    """Make each node forget the elements of its outputs, if their memory is written later.
 
-    def root(name: str) -> str:
-        while name in parents:
-            name = parents[name]
-        return name
-
-    for position, node in enumerate(graph.nodes):
-        effect = effects.get(node.call) or effects.setdefault(node.call, _effect(node.call, len(node.inputs)))
-        for place in effect.shared:
-            source = root(node.inputs[place])
-            parents.update({other: source for other in map(root, node.outputs) if other != source})
-        for place in effect.written:
-            written.append((node.inputs[place], position))
-    last_writes = {root(name): position for name, position in written}
-    twins: dict[Call, Call] = {}
-    for position, node in enumerate(graph.nodes):
-        for name in node.outputs:
-            if last_writes.get(root(name), -1) > position and isinstance(node.call, ProgramCall):
-                node.call = twins.get(node.call) or twins.setdefault(node.call, _forgetting(node.call))
-                break
-    for name, each in graph.constants.items():
-        if type(each) is Tensor and each.value is not None and root(name) in last_writes:
-            graph.constants[name] = forgotten(each)
-
-
-def _forgetting(call: ProgramCall) -> Call:
-    twin = copy(call)
-    twin.forgets = not call.is_number
-    return twin
+    It goes back from each write to where the memory was made. Other views descend from those nodes.
+    """
+    stale: set[Node] = set()
+    reached: set[str] = set()  # from the writes that come later
+    for writer in [node for node in reversed(graph.nodes) if node.call in writers]:
+        pending = [writer.inputs[place] for place in _effect(writer.call, len(writer.inputs)).written]
+        while pending:
+            name = pending.pop()
+            if name in reached:
+                stale.add(writer)
+            elif (maker := graph.producers.get(name)) is not None:
+                stale.add(maker)
+                pending += [maker.inputs[place] for place in _effect(maker.call, len(maker.inputs)).shared]
+            elif isinstance(constant := graph.constants.get(name), Tensor):
+                graph.constants[name] = forgotten(constant)
+            reached.add(name)
+    for node in stale:
+        node.call = node.call.forgetting  # type: ignore[attr-defined]
