@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from click.testing import CliRunner
+from support.dry_oracle import verdicts
 from support.modules import Encoder, RealRun, claimed, convnet, described
 from torch import nn
 from torch.nn import functional
@@ -42,6 +43,12 @@ def test_formulas_requirements_and_names():
     assert result.check(batch=1, seq=600).nearest[0] == {"batch": 1, "seq": 512}
     with pytest.raises(fs.ModelError, match=r'(?s)node "positions".*modules.py:\d+'):
         result.bind(seq=513)
+
+
+def test_a_mask_is_all_ones_at_any_size():
+    result = fs.infer(lambda mask: mask.new_zeros(mask.sum().item()), inputs=["int64[n, m]"])
+    assert (str(result.outputs), result.guards) == ("[int64[m*n]]", [])
+    assert fs.infer(Encoder(), inputs=TOKENS).bind(batch=1 << 20, seq=512).outputs[1].shape == (1 << 20, 8)
 
 
 def test_a_padded_example_takes_the_other_path():
@@ -132,6 +139,44 @@ def test_a_size_that_depends_on_data_is_one_bounded_unknown():
     assert not result.outputs[0].is_exact
     followed = fs.infer(code, inputs=[torch.tensor([1.0, -1.0, 2.0])])
     assert str(followed.guards[0].condition).endswith("== 2")
+
+
+def test_experts_that_skip_an_empty_share_are_taken_to_get_some():
+    def code(x):
+        choices, y = x.argmax(-1), torch.zeros_like(x)
+        for expert in range(2):
+            (rows,) = torch.where(choices == expert)
+            if rows.numel():
+                y.index_add_(0, rows, x[rows])
+        return y
+
+    result = fs.infer(code, inputs=["float32[n, 2]"])
+    assert str(result.outputs) == "[float32[n, 2]]"
+    assert _conditions(result.guards) == [f"{each.symbol} >= 1" for each in result.unknowns]
+
+
+def test_a_flag_worked_out_from_the_sizes_is_a_guard():
+    def code(x):
+        return x if (torch.arange(x.shape[0]).cumsum(0) > 500).any() else x[:0]
+
+    result = fs.infer(code, inputs=["float32[n]"])
+    assert _conditions(result.guards) == ["flag0 == 1"]
+    assert claimed(result.bind(n=5).outputs) == described(code(torch.ones(5)))
+
+
+def test_a_fault_that_only_our_own_hints_lead_to_is_no_fault():
+    result = fs.infer(lambda x: x.view(7, -1) if len(x) else x, inputs=["float32[n]"])
+    assert claimed(result.outputs) == [("float32", (7, 64))]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_seeded_subset_of_op_db_holds_at_other_sizes(backward):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    names = "matmul einsum reshape squeeze broadcast_to nn.functional.linear nn.functional.batch_norm kron"
+    chosen = [each for each in op_db if each.full_name in names.split()]
+    found = [verdict for each in chosen for verdict in verdicts(each, backward)]
+    assert set(found) == {"formulas", "guarded"}
 
 
 def test_a_training_step_on_symbolic_sizes():

@@ -152,6 +152,8 @@ class Dispatcher(TorchDispatchMode):
             plain, keywords = tree_map_only(torch.Tensor, lambda _: next(supply), (args, kwargs))
             return func(*plain, **keywords)
 
+        if func is _aten._local_scalar_dense.default:
+            return self._reader.number(tensors[0]._index)
         return self._reader.read([each._index for each in tensors], compute)
 
     def _pin(self, tensors: Sequence[DryTensor], func: OpOverload) -> None:

@@ -14,6 +14,7 @@ from foreshape.dims.expr import Atom
 from foreshape.rules.strides import strides_of
 from foreshape.rules.values import uniform
 from foreshape.torch.calls import AtenCall
+from foreshape.torch.dry.ancestry import reads_no_data, steps_behind
 from foreshape.torch.dry.tape import Tape
 from foreshape.torch.dtypes import TORCH_DTYPE_OF
 from foreshape.types import Real, Tensor
@@ -21,7 +22,6 @@ from foreshape.types import Real, Tensor
 MAX_ELEMENTS: Final = 1 << 22  # of any tensor on the way
 
 _NUMBERS: Final = (Comparison, AnyOf, Real)  # tuples, which are not to be opened
-_OF_SIZES_ALONE: Final = ("ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full")
 
 
 class Data(NamedTuple):
@@ -69,44 +69,17 @@ class _Evaluation:
 
     def of(self, index: int) -> Data:
         tape = self._tape
-        for position in self._steps_behind(index):
-            call, inputs, first, _ = tape.steps[position]
-            is_shaped = _reads_no_data(call)
+        positions = steps_behind(tape, index)
+        if positions is None:
+            raise _NotKnown
+        for call, inputs, first, _ in [tape.steps[position] for position in positions]:
+            for held in tape.types[first : first + call.output_count]:
+                if held.is_exact:
+                    self._numbers(held)  # before the kernel makes anything too large
+            is_shaped = reads_no_data(call)
             given = [self._filled(i, 0) if is_shaped else self._load(i) for i in inputs]
             self._real.update(enumerate(run_kernel(call, given, self._plain), first))
         return Data(self._load(index), self._inputs, frozenset(self._sizes))
-
-    def _steps_behind(self, index: int) -> list[int]:
-        """Those that make it, and those that write into any storage on the way."""
-        tape = self._tape
-        wanted: set[int] = set()
-        storages: set[int] = set()
-        found = []
-
-        def want(each: int) -> None:
-            held = tape.types[each]
-            if held.value is None and uniform(held) is None:
-                if tape.owners[each] in tape.secrets or (
-                    each in tape.sources and not tape.sources[each].load
-                ):
-                    raise _NotKnown
-                self._numbers(held)
-                wanted.add(each)
-                storages.add(tape.owners[each])
-
-        want(index)
-        for position in reversed(range(len(tape.steps))):
-            call, inputs, first, _ = tape.steps[position]
-            if wanted.isdisjoint(range(first, first + call.output_count)) and storages.isdisjoint(
-                tape.writes.get(position, ())
-            ):
-                continue
-            if torch.Tag.nondeterministic_seeded in call.overload.tags or "empty" in call.name:
-                raise _NotKnown
-            found.append(position)
-            for each in () if _reads_no_data(call) else inputs:
-                want(each)
-        return found[::-1]
 
     def _load(self, index: int) -> torch.Tensor:
         if index not in self._real:
@@ -169,7 +142,3 @@ class _Evaluation:
                 raise _NotKnown
             self._sizes[each] = number
         return {each.name: self._sizes[each] for each in symbols}
-
-
-def _reads_no_data(call: AtenCall) -> bool:
-    return call.overload._opname in _OF_SIZES_ALONE

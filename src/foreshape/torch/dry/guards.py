@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Set
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Final
 
-from foreshape.analyses.nearest import broken_by, repairs
+from foreshape.analyses.requirements import reduce_requirements
 from foreshape.dims import (
     AnyOf,
     Comparison,
@@ -25,10 +25,12 @@ from foreshape.dims import (
 from foreshape.dims.expr import REMAINDER, SIZE, Atom
 from foreshape.dims.learning import learn
 from foreshape.errors import UsageError
+from foreshape.torch.dry.hints import STEPS, Hints
 from foreshape.types import Real
 
 if TYPE_CHECKING:
     from foreshape.engine.inference import Inference
+    from foreshape.torch.dry.reading import Reader
     from foreshape.torch.dry.recording import Recorder
 
 # C++ that takes two sizes to be equal where broadcasting would do.
@@ -44,24 +46,18 @@ class Guard(Requirement):
 
 
 class Guards:
-    def __init__(
-        self,
-        recorder: Recorder,
-        measure: Callable[[Atom], int | None],
-        supplied: Callable[[str], Any],
-    ) -> None:
-        """`measure` works out a size that depends on data; failing that, `supplied` asks the user."""
+    def __init__(self, recorder: Recorder, reader: Reader) -> None:
         self.found: list[Requirement] = []
-        self.hints: dict[str, int] = {}
-        self._stated: set[str] = set()
-        self._doomed: set[object] = set()
+        self.hints = Hints()
+        self.doomed: Set[object] = set()  # the branches that, on an earlier try, led straight to an error
         self._guess: tuple[object, int] = None, -1  # the last branch by our own hints, and when it was
         self._run, self._here, self._progress = recorder.run, recorder.here, recorder.tape.steps.__len__
-        self._measure, self._supplied = measure, supplied
+        self._reader = reader
 
-    def start(self, hints: dict[str, int], stated: Iterable[str], doomed: set[object]) -> None:
-        """`stated` are the hints that the user gave; `doomed`, branches that lead straight to an error."""
-        self.hints, self._stated, self._doomed = hints, hints.keys() & stated, doomed
+    def reduced(self) -> list[Requirement]:
+        """Without those that others imply."""
+        on_data = [each for each in self.found if any(size.kind != SIZE for size in each.condition.symbols)]
+        return reduce_requirements([each for each in self.found if each not in on_data]) + on_data
 
     def last_guess(self) -> object:
         """The branch that our own hints chose, if no operator has run since."""
@@ -69,10 +65,9 @@ class Guards:
 
     def pin_all(self, failed: Inference) -> None:
         """Make a number of every size, as near to its hint as what the failed run learned allows."""
-        self._meet(failed.run.facts.accepted)
         fault = failed.faults[0]
         reason = f"the code fails on symbolic sizes ({fault.error})"
-        for name, hint in self.hints.items():
+        for name, hint in self.hints.meeting(failed.run.facts.accepted).items():
             self._run.facts.learn(condition := equal(symbol(name), hint))
             self.found.append(Guard(condition, reason, fault.node))  # type: ignore[arg-type]
 
@@ -80,19 +75,20 @@ class Guards:
         answer = self._run.facts.decide(condition)
         if answer is not None:
             return answer
-        if isinstance(condition, Comparison) and not self._doomed.isdisjoint((condition, negate(condition))):
-            answer = condition not in self._doomed
+        if isinstance(condition, Comparison) and not self.doomed.isdisjoint((condition, negate(condition))):
+            answer = condition not in self.doomed
             self._require(condition if answer else negate(condition), "the code raises otherwise")
             return answer
-        sizes = self._sizes(condition.symbols)
+        sizes = self._sizes(condition.symbols, guessing=not self._reader.has_answer())
         if sizes is None:
-            answer = bool(self._supplied(f"whether {condition}"))
+            answer, taken = bool(self._reader.supplied(f"whether {condition}")), "the value that was supplied"
         else:
             answer = substitute_in(condition, sizes) is True
+            taken = ", ".join(f"{name}={sizes[name]}" for name in sorted(sizes))
         options = condition.options if isinstance(condition, AnyOf) else [condition]
         for each in [condition] if answer else map(negate, options):
-            self.keep(each, f"the code branches here{_following(sizes)}")
-            if sizes and self._stated.isdisjoint(sizes):
+            self.keep(each, f"the code branches here, and follows {taken}")
+            if sizes and self.hints.stated.keys().isdisjoint(sizes):
                 self._guess = each, self._progress()
         return answer
 
@@ -104,7 +100,6 @@ class Guards:
         """
         if any(n < 0 or any(each.kind == REMAINDER for each in term) for term, n in size.terms.items()):
             return False
-        size = self._run.facts.simplify(size)  # type: ignore[assignment]
         number = substitute(size, self.sample())
         return not isinstance(number, int) or number > 1
 
@@ -126,9 +121,9 @@ class Guards:
         if isinstance(size, int):
             return size
         sizes = self._sizes(size.symbols)
-        number = int(self._supplied(f"the size {size}") if sizes is None else substitute(size, sizes))  # type: ignore[arg-type]
-        self.keep(equal(size, number), reason)
-        return number
+        number: Any = self._reader.supplied(f"the size {size}") if sizes is None else substitute(size, sizes)
+        self.keep(equal(size, int(number)), reason)
+        return int(number)
 
     def pin_real(self, real: Real) -> float:
         ratio = self.pin(real.numerator) / self.pin(real.denominator)
@@ -144,28 +139,24 @@ class Guards:
 
     def sample(self) -> dict[str, int]:
         """The hints, moved where they must be to meet all that is known of the input sizes."""
-        self._meet(self._run.facts.accepted)
-        return self.hints
+        return self.hints.meeting(self._run.facts.accepted)
 
-    def _meet(self, conditions: Iterable[Condition]) -> None:
-        known = [each for each in conditions if all(s.name in self.hints for s in each.symbols)]
-        if broken_by(self.hints, known):
-            moved = repairs(self.hints, sorted(known, key=str))
-            moved.sort(key=lambda sizes: sum(sizes[name] != self.hints[name] for name in self._stated))
-            self.hints = dict(moved[0]) if moved else self.hints
+    def _sizes(self, symbols: frozenset[Atom], *, guessing: bool = False) -> dict[str, int] | None:
+        """With `guessing`, a size that depends on unknown data is taken to be as large as it can."""
+        found = {}
+        for each in symbols:
+            number = self._reader.size_of(each)
+            if number is None and not guessing:
+                return None
+            found[each.name] = self._greatest(each) if number is None else number
+        return found
 
-    def _sizes(self, symbols: frozenset[Atom]) -> dict[str, int] | None:
-        hints = self.sample()
-        found = {
-            each.name: hints[each.name] if each.kind == SIZE else self._measure(each) for each in symbols
-        }
-        return None if None in found.values() else found  # type: ignore[return-value]
-
-
-def _following(sizes: Mapping[str, int] | None) -> str:
-    if sizes is None:
-        return ", and follows the value that was supplied"
-    return f", and follows {', '.join(f'{name}={sizes[name]}' for name in sorted(sizes))}"
+    def _greatest(self, size: Atom) -> int:
+        facts = self._run.facts.copy()
+        for name, hint in self.sample().items():
+            facts.learn(equal(symbol(name), hint))
+        low, high = facts.bounds(size.expr)
+        return int(high if high < math.inf else max(low, STEPS[0]))
 
 
 GUARDS: Final[ContextVar[Guards | None]] = ContextVar("foreshape_guards", default=None)

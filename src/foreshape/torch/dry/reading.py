@@ -11,11 +11,13 @@ from torch.utils._pytree import tree_leaves
 from foreshape.dims import Dim, Expr, Run, assume, equal, is_exact, substitute, symbol
 from foreshape.dims.expr import SIZE, VALUE, Atom
 from foreshape.torch.calls import AtenCall, flat_outputs
+from foreshape.torch.dry.ancestry import by_rules
 from foreshape.torch.dry.errors import UnknownValue
 from foreshape.torch.dry.evaluating import Data, evaluate, really, run_kernel
 from foreshape.torch.dry.guards import Guards
 from foreshape.torch.dry.recording import Recorder
 from foreshape.torch.dry.sites import Line, user_line
+from foreshape.torch.numbers import number_of
 from foreshape.types import Tensor
 from foreshape.types.tensor import is_ordinary
 
@@ -30,20 +32,29 @@ class Reader:
         self._measured: Sizes = {}
         self._flags = 0
         self.input_names: dict[int, str] = {}
-        self.guards = Guards(recorder, self._number_of, self.supplied)
+        self.guards = Guards(recorder, self)
 
     def data_of(self, index: int) -> Data | None:
-        return evaluate(self._tape, index, self._number_of)
+        return evaluate(self._tape, index, self.size_of)
 
     def read(self, indices: Sequence[int], compute: Callable[..., Any]) -> Any:
         """`compute` of the real tensors."""
-        found = [] if Line(*user_line()).answers(self._values) else [*map(self.data_of, indices)]
+        found = [] if self.has_answer() else [*map(self.data_of, indices)]
         data = [each for each in found if each is not None]
         if len(data) < len(indices):
             return self.supplied(f"the value of a {self._tape.types[indices[0]]}")
         with really():
             value = compute(*[each.tensor for each in data])
         self._qualify(value, data)
+        return value
+
+    def number(self, index: int) -> Any:
+        """What `item` gives."""
+        held, inputs = (self._tape.types[index], []) if self.has_answer() else by_rules(self._tape, index)
+        if not inputs or not held.value:
+            return self.read([index], torch.Tensor.item)
+        value = number_of(held.value[0], held.dtype)
+        self._note_examples(value, inputs)
         return value
 
     def passes(self, index: int) -> bool:
@@ -54,6 +65,10 @@ class Reader:
             return True
         with really():
             return bool(data.tensor.all())
+
+    def has_answer(self) -> bool:
+        """Whether the user has supplied a value for the line that is running."""
+        return bool(self._values) and bool(Line(*user_line()).answers(self._values))
 
     def supplied(self, what: str) -> Any:
         line = Line(*user_line())
@@ -68,20 +83,23 @@ class Reader:
 
     def _qualify(self, value: Any, data: Sequence[Data]) -> None:
         """Say what a value that was read rests on."""
-        inputs = sorted({self.input_names[index] for each in data for index in each.inputs})
+        inputs = [index for each in data for index in each.inputs]
         symbols = sorted({s for each in data for s in each.symbols}, key=str)
         if inputs:
-            shown = f" is {value}," if isinstance(value, int | float) else " is"
-            line = Line(*user_line())
-            self._assume(f"the value read at {line}{shown} as in the example of {', '.join(inputs)}")
+            self._note_examples(value, inputs)
         if not isinstance(value, bool):
             for each in symbols:
                 self.guards.pin(each.expr, "the code reads a value here that follows from this size")
         elif symbols and not inputs:
             flag = symbol(f"flag{self._flags}", VALUE)
             self._flags += 1
-            sizes = ", ".join(f"{each}={self._number_of(each)}" for each in symbols)
+            sizes = ", ".join(f"{each}={self.size_of(each)}" for each in symbols)
             self.guards.keep(equal(flag, int(value)), f"the code reads {flag} here, and follows {sizes}")
+
+    def _note_examples(self, value: Any, inputs: Sequence[int]) -> None:
+        names = ", ".join(sorted({self.input_names[index] for index in inputs}))
+        shown = f" is {value}," if isinstance(value, int | float | Expr) else " is"
+        self._assume(f"the value read at {Line(*user_line())}{shown} as in the example of {names}")
 
     def _assume(self, statement: str) -> None:
         self._recorder.run.node = self._recorder.here()
@@ -117,7 +135,7 @@ class Reader:
         data = self.data_of(index)
         return None if data is None or (exactly and (data.inputs or data.symbols)) else data
 
-    def _number_of(self, size: Atom) -> int | None:
+    def size_of(self, size: Atom) -> int | None:
         if size.kind == SIZE:
             return self.guards.sample().get(size.name)
         tape, made = self._tape, self._recorder.run.unknowns.get(size.name)

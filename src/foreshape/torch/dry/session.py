@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from foreshape.analyses.requirements import reduce_requirements
 from foreshape.dims import Run
 from foreshape.engine.faults import Fault
 from foreshape.engine.inference import Inference
@@ -97,7 +96,7 @@ class DryRun:
         with run:
             run.node = None
             types = Settler(run).settle_all(graph.types()) | graph.inputs
-        return Inference(graph, types, run, guards=reduce_requirements(self.reader.guards.found))
+        return Inference(graph, types, run, guards=self.reader.guards.reduced())
 
     def _refuse(self, node: DryNode, tensors: Sequence[DryTensor], reason: Exception) -> Exception:
         tape = self.recorder.tape

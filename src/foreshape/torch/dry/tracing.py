@@ -16,6 +16,7 @@ from foreshape.engine.inference import Inference, size_names, start_run
 from foreshape.errors import ForeshapeError, ShapeError, UsageError
 from foreshape.torch.dry.arguments import by_name, map_inputs, positional_names, tensors_by_path
 from foreshape.torch.dry.errors import DryRunError
+from foreshape.torch.dry.hints import STEPS, Hints
 from foreshape.torch.dry.nodes import PYTHON, DryNode
 from foreshape.torch.dry.recording import type_of
 from foreshape.torch.dry.session import DryRun
@@ -27,9 +28,6 @@ from foreshape.torch.dtypes import TORCH_DTYPE_OF
 from foreshape.types import FLOATS, Tensor
 
 MAX_TRIES: Final = 8
-
-_LEADING_HINTS: Final = (2, 3, 5, 7, 11, 13)  # for a size that is first among its input's axes
-_HINT_STEP: Final = 64  # the others are 128, 192, 256..., which strided layers divide
 
 
 @dataclass
@@ -88,20 +86,31 @@ class Tracer:
                     self._stated.setdefault(size.atom.name, number)
 
     def infer(self, dims: Mapping[str, int | str]) -> Inference:
-        """Run the code at these sizes. A fault ends the run, and is kept."""
+        """Run the code at these sizes. A fault ends the run, and is kept, unless our own hints led to it."""
+        first = self._from_hints(dims, STEPS[0])
+        if first.faults and first.guards and set(first.free_sizes) - self._stated.keys():
+            others = (self._from_hints(dims, step) for step in STEPS[1:])
+            return next((each for each in others if not each.faults), first)
+        return first
+
+    def _from_hints(self, dims: Mapping[str, int | str], step: int) -> Inference:
         doomed: set[object] = set()
         while True:
-            inference, guess = self._try(dims, doomed)
-            if not inference.faults or inference.faults[0].node.call is not PYTHON:
+            inference, guess = self._try(dims, step, doomed)
+            if (
+                not inference.faults
+                or inference.faults[0].node.call is not PYTHON
+                or not inference.free_sizes
+            ):
                 return inference
-            if guess is None or len(doomed) == MAX_TRIES:
-                break
+            # Code may fail on a symbol, as numpy does, and run on numbers.
+            pinned = self._try(dims, step, doomed, inference)[0]
+            if not pinned.faults or guess is None or guess in doomed or len(doomed) == MAX_TRIES:
+                return pinned
             doomed.add(guess)  # as with `if h != 224: raise`, which is a requirement and no guard
-        # Code such as `isinstance(size, int)` fails on a symbol, and says nothing against the model.
-        return self._try(dims, doomed, inference)[0] if inference.free_sizes else inference
 
     def _try(
-        self, dims: Mapping[str, int | str], doomed: set[object], failed: Inference | None = None
+        self, dims: Mapping[str, int | str], step: int, doomed: set[object], failed: Inference | None = None
     ) -> tuple[Inference, object]:
         """Also gives the last guess at a branch. After a try that `failed`, this one is on numbers."""
         dry = DryRun(self.values)
@@ -110,7 +119,7 @@ class Tracer:
         faults, result = [], None
         with dry:
             sizes, declared = start_run(run, self._types, dims, self.assume)
-            guards.start(_hints([*declared.values()], self._stated), self._stated, doomed)
+            guards.hints, guards.doomed = Hints([*declared.values()], self._stated, step), doomed
             if failed:
                 guards.pin_all(failed)
             types = {path: each.map(run.facts.simplify) for path, each in declared.items()}
@@ -120,7 +129,7 @@ class Tracer:
                 found = [(path, dry.recorder.twin(each)) for path, each in tensors_by_path(result)]
                 outputs = [(path, each._index) for path, each in found if type(each) is DryTensor]
             except Exception as error:
-                faults.append(_fault(error, dry, guards.hints if failed else {}))
+                faults.append(_fault(error, dry, guards.sample() if failed else {}))
         inference = dry.inference(outputs)
         inference.sizes, inference.faults = sizes, faults
         graph: Any = inference.graph
@@ -165,25 +174,6 @@ def _device_of(model: Callable[..., Any]) -> str | None:
     """Inputs that are given by type lie where the model's weights do."""
     first = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
     return None if first is None else type_of(first).device
-
-
-def _hints(types: Sequence[Any], stated: Mapping[str, int]) -> dict[str, int]:
-    """A different number for each size, so that no two seem equal by chance."""
-    leading = set(size_names(Tensor(each.dtype, each.dims[:1]) for each in types if each.rank > 1))
-    small = [each for each in _LEADING_HINTS if each not in stated.values()]
-    hints: dict[str, int] = {}
-    large = _HINT_STEP
-    for name in size_names(types):
-        if name in stated:
-            hints[name] = stated[name]
-        elif name in leading and small:
-            hints[name] = small.pop(0)
-        else:
-            large += _HINT_STEP
-            while large in stated.values():
-                large += _HINT_STEP
-            hints[name] = large
-    return hints
 
 
 def _fault(error: Exception, dry: DryRun, sizes: Mapping[str, int]) -> Fault:
