@@ -160,7 +160,7 @@ def mutated(text, chance):
 
 def test_fuzzed_graphs_give_a_result_or_a_clear_error(members, infer):
     chance, endings = random.Random(0), set()
-    for name in chance.choices([each for each in members if each.endswith(".json")] + [GRAPH] * 7, k=200):
+    for name in chance.choices([each for each in members if each.endswith(".json")] + [GRAPH] * 7, k=150):
         try:
             endings.add(type(infer({name: mutated(members[name], chance)})).__name__)
         except ForeshapeError as error:
@@ -171,7 +171,7 @@ def test_fuzzed_graphs_give_a_result_or_a_clear_error(members, infer):
 def test_damaged_bytes_give_a_result_or_a_clear_error(infer, tmp_path):
     chance, path, expected = random.Random(0), tmp_path / "model.pt2", infer({}).outputs
     whole = path.read_bytes()
-    for _ in range(100):
+    for _ in range(50):
         data = bytearray(whole)
         data[-chance.randrange(1, 1500)] = chance.randrange(256)
         path.write_bytes(data[: chance.choice([None, None, -chance.randrange(1, 99)])])

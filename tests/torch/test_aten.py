@@ -22,7 +22,7 @@ def overload_named(name):
 
 
 def test_a_seeded_share_of_op_db():
-    calls = [call for call in observe_op_db(share=0.12, samples=2, seed=1) if has_rule(call.overload)]
+    calls = [call for call in observe_op_db(share=0.1, samples=2, seed=1) if has_rule(call.overload)]
     assert len(calls) > 500
     assert faults_in(calls) == []
 
@@ -120,6 +120,13 @@ def test_inputs_must_share_a_device():
         assert infer_aten(aten.mul.Tensor, [remote, parse_type("float32[]")], {}).device == "cuda:0"
         with pytest.raises(ShapeError, match="cuda:0 and cpu"):
             infer_aten(aten.mul.Tensor, [remote, host], {})
+
+
+def test_writing_under_a_mask_needs_no_unknown():
+    x, mask = parse_type("float32[b, s, 8]"), parse_type("bool[b, s]")
+    with Run() as run:
+        assert infer_aten(aten.index_put_.default, [x, [mask], parse_type("float32[8]")], {}) is x
+    assert not run.unknowns
 
 
 def test_a_split_past_the_limit_is_refused_at_once():

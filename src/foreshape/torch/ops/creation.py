@@ -104,7 +104,7 @@ def randint_like(x: Tensor, *_: Any, dtype: Dtype, memory_format: Format) -> Ten
 
 @aten("randint randint.generator randint.low randint.low_generator", random=True)
 def randint(*args: Any, dtype: Dtype) -> Tensor:
-    low, high, size = args if len(args) == 3 else (0, *args)
+    low, (high, size) = args[0] if len(args) == 3 else 0, args[-2:]
     require(at_least(high, low + 1), "the range to draw from is empty", low, high)
     return full(size, None, dtype_or(dtype, "int64"))
 

@@ -75,7 +75,7 @@ def bag_without_gradient(weight: Tensor, indices: Tensor, offsets: Tensor, *rest
 def any_bag(*args: Any) -> tuple[Tensor, ...]:
     """It runs either kernel, as the weight needs a gradient or not."""
     padding = 0 if args[8:] and args[8] is not None else -1
-    given = (*args[:8], padding)
+    given: Any = (*args[:8], padding)
     pairs = zip(embedding_bag(*given), bag_without_gradient(*given))
     cause = "it depends on whether the weight needs a gradient"
     return tuple(

@@ -11,7 +11,7 @@ from foreshape.rules.elementwise import broadcast_shapes, require_stretches
 from foreshape.rules.matching import matched
 from foreshape.rules.reshaping import reshape
 from foreshape.rules.strides import laid_like, strides_of
-from foreshape.rules.values import normalize_axis, picked, rearranged, span_of, with_size
+from foreshape.rules.values import filled, normalize_axis, picked, rearranged, span_of, with_size
 from foreshape.torch.ops.arguments import (
     aten,
     axis_of,
@@ -156,8 +156,18 @@ def index(x: Tensor, indices: Indices) -> Tensor:
 @aten("index_put _unsafe_index_put _index_put_impl")
 def index_put(x: Tensor, indices: Indices, values: Tensor, *_: bool) -> Tensor:
     same_dtype(x, values)
-    require_stretches(values.dims, index(x.bare, indices).dims, "what is written")
+    if not _suits_any_mask(x, indices, values):
+        require_stretches(values.dims, index(x.bare, indices).dims, "what is written")
     return fresh(x)
+
+
+def _suits_any_mask(x: Tensor, indices: Indices, values: Tensor) -> bool:
+    """As in `x[mask] = 0`, which needs no unknown for how many elements the mask keeps."""
+    if [each.dtype for each in indices if each] != ["bool"]:
+        return False
+    shape = index(x.bare, [each and filled("bool", each.dims, 0) for each in indices]).dims
+    facing = zip(values.dims[::-1], shape[::-1])
+    return values.rank <= len(shape) and all(size == 1 or size == room != 0 for size, room in facing)
 
 
 @aten("masked_scatter")

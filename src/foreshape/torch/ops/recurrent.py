@@ -45,7 +45,8 @@ def layers(
 def packed_layers(data: Tensor, batch_sizes: Tensor, given: Any, *settings: Any) -> tuple[Tensor, ...]:
     rows, width = data.of_rank(2, "packed data")
     batch = (given if type(given) is Tensor else given[0]).of_rank(3, "a state")[1]
-    every, *last = layers(Tensor(data.dtype, (1, batch, width)), given, *(*settings, False))
+    time_first: Any = (*settings, False)
+    every, *last = layers(Tensor(data.dtype, (1, batch, width)), given, *time_first)
     return Tensor(every.dtype, (rows, every.dims[-1])), *last
 
 
@@ -54,9 +55,10 @@ def _flipped(counts: Tensor, what: str, most: Dim | None) -> Tensor:
     require_dtype(counts, ("int64",), what)
     require_positive(counts.of_rank(1, what), "there must be a sequence")
     if counts.value is None or counts.is_symbolic:
-        return Tensor(
-            "int64", (uniform(counts) or unknown(f"it is the greatest of {what}", low=1, high=most),)
-        )
+        greatest: Any = uniform(counts)
+        if greatest is None:
+            greatest = unknown(f"it is the greatest of {what}", low=1, high=most)
+        return Tensor("int64", (greatest,))
     if min(counts.value) < 1 or list(counts.value) != sorted(counts.value, reverse=True):
         raise ShapeError(f"{what} must be positive, and sorted from the greatest down")
     require(most is None or at_least(most, counts.value[0]), "a length is greater than its axis")

@@ -40,8 +40,19 @@ from foreshape.torch.signatures import signature_of
 from foreshape.torch.variants import custom_operator, operator_of
 from foreshape.types import ANYTHING
 
-_ALIAS: Final = torch.ops.aten.alias.default
-_SKIPPED: Final = frozenset(map(id, (operator.getitem, torch.ops.aten._assert_tensor_metadata.default)))
+_aten: Final = torch.ops.aten
+_ALIAS: Final = _aten.alias.default
+_SKIPPED: Final = frozenset(  # they give no tensor of their own; the exporter writes dtypes into later steps
+    map(
+        id,
+        (
+            operator.getitem,
+            _aten._assert_tensor_metadata.default,
+            _aten.promote_types.default,
+            _aten.result_type.Tensor,
+        ),
+    )
+)
 _AUTOCAST: Final = "higher_order::wrap_with_autocast"
 _REGIONS: Final = frozenset(  # they run their one subgraph once, so its steps join the graph around it
     f"higher_order::{name}"
