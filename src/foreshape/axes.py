@@ -15,7 +15,7 @@ Term: TypeAlias = tuple[Axis, ...]
 class AxisMap(NamedTuple):
     """`mk,kn->mn` is AxisMap((("m", "k"), ("k", "n")), (("m", "n"),)).
 
-    There is a term for each tensor that is present, in order. For sharding, inputs past the last term are whole.
+    There is a term for each tensor that is present, in order. Inputs past the last term are not sharded.
     """
 
     inputs: tuple[Term, ...]

@@ -1,3 +1,5 @@
+from math import prod
+
 import onnx
 import pytest
 
@@ -25,9 +27,7 @@ def mlp(model_of):
         "down_weight": [16, 64],
         "down_bias": [16],
     }.items():
-        model.graph.initializer.add(
-            name=name, dims=dims, data_type=1, raw_data=bytes(4 * dims[0] * (dims + [1])[1])
-        )
+        model.graph.initializer.add(name=name, dims=dims, data_type=1, raw_data=bytes(4 * prod(dims)))
     return model
 
 

@@ -61,7 +61,14 @@ def test_what_is_written_is_the_standards_form(mlp):
 
 
 @pytest.mark.parametrize(
-    "splits", [SPLITS, {"[xy]": "S(0),S(0)"}, {"up_weight": "S(0),S(0, 4)"}, {"up_weight": "S(1),S(0)"}]
+    "splits",
+    [
+        SPLITS,
+        {"[xy]": "S(0),S(0)"},
+        {"up_weight": "S(0),S(0, 4)"},
+        {"up_weight": "S(1),S(0)"},
+        {"x": "S(0),S(1)", "*_bias": "S(0),B"},
+    ],
 )
 def test_what_is_written_reads_back_as_the_same_plan(mlp, splits):
     plan = fs.infer(mlp).shard(MESH, splits)

@@ -109,14 +109,19 @@ ROWS = [
     row("ConvTranspose", f(2, 5, 4), f(5, 3, 2), f(3)),
     *[row(name, f(5, 4, 4), kernel_shape=[2]) for name in ("MaxPool", "LpPool", "AveragePool")],
     *[row(f"Global{name}Pool", f(5, 4, 4), opset=21) for name in ("Max", "Lp", "Average")],
+    row("Resize", f(5, 4, 2, 2), None, None, ints(5, 4, 3, 3), mode="linear"),
+    row("QuantizeLinear", f(5, 4), f(4) / 9, n(4, dtype="uint8")),
+    row("DequantizeLinear", n(5, 4, dtype="uint8"), f()),
     row("Resize", f(5, 4, 2, 2), None, np.array([1, 1, 2, 2], "float32")),
     row("Attention", f(2, 4, 3, 2), f(2, 2, 5, 2), f(2, 2, 5, 6), f(2, 1, 3, 5)),
-    row("Attention", *qkv(8, 8, 8), f(4, 3, 5), f(2, 4, 2, 2), f(2, 4, 2, 2), q_num_heads=4, kv_num_heads=4, outputs=3),
+    row("Attention", *qkv(8, 8, 8), f(4, 3, 5), f(2, 4, 2, 2), f(2, 4, 2, 2),
+        q_num_heads=4, kv_num_heads=4, outputs=3),
     row("RotaryEmbedding", f(2, 3, 16), f(6, 2), f(6, 2), n(2, 3), num_heads=4),
     row("RotaryEmbedding", f(2, 5, 3, 4), f(2, 3, 2), f(2, 3, 2)),
     contrib("GroupQueryAttention", f(2, 1, 32), f(2, 1, 16), f(2, 1, 16), *CACHES, **GROUPS),
     contrib("GroupQueryAttention", f(2, 1, 64), None, None, *CACHES, **GROUPS),
-    contrib("MultiHeadAttention", *qkv(8, 8, 8), f(24), n(2, 3, below=1, dtype="int32") + 1, f(1, 4, 3, 3), num_heads=4),
+    contrib("MultiHeadAttention", *qkv(8, 8, 8), f(24), n(2, 3, below=1, dtype="int32") + 1, f(1, 4, 3, 3),
+            num_heads=4),
     contrib("SkipLayerNormalization", f(5, 3, 4), f(5, 3, 4), f(4), f(4), f(4)),
     contrib("SkipSimplifiedLayerNormalization", f(5, 3, 4), f(1, 3, 4), f(4)),
     *[contrib(name, f(5, 4)) for name in ("Gelu", "QuickGelu")],
@@ -135,10 +140,14 @@ UNPROVED = {
 }  # nothing to split; text; after the opset
 
 
+def _bytes(*shape):
+    return n(*shape, dtype="uint8") + 1
+
+
 def _plain_row(name):
     """For an operator that needs no attribute."""
     schema = defs.get_schema(name, OPSET)
-    make = b if name in ("And", "Or", "Xor", "Not") else (lambda *s: n(*s, dtype="uint8") + 1) if name.startswith(("Bit", "Mod")) else f  # fmt: skip
+    make = b if name in ("And", "Or", "Xor", "Not") else _bytes if name.startswith(("Bit", "Mod")) else f
     if name.startswith("Reduce"):
         return row(name, f(5, 3, 4), ints(1))
     count = schema.min_input if schema.max_input < 9 else 2

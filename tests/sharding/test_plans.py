@@ -78,6 +78,16 @@ def test_a_merged_axis_must_divide_evenly_and_the_plan_says_so(model_of):
         assert odd.collectives and not odd.requirements
 
 
+def test_a_plan_requires_nothing_of_a_size_that_was_not_split(model_of):
+    """Scattering the rows would send less, if they were known to divide."""
+    model = model_of("""(float[n, 3, 1] x) => (float[] y) {
+        r = Relu(x) \n f = Flatten<axis = 2>(r) \n y = ReduceSum(f)
+    }""")
+    result = fs.infer(model)
+    assert not result.shard({"tp": 2}, {"x": "P"}).requirements
+    assert result.shard({"tp": 2}, {"x": "P"}, at={"n": 8}).requirements
+
+
 def test_reading_a_shape_sends_nothing(model_of):
     model = model_of("(float[n, 8] x) => (int64[] y) { y = Shape(x) }")
     assert not fs.infer(model).shard({"dp": 2}, {"x": "S(0)"}).collectives
@@ -85,7 +95,8 @@ def test_reading_a_shape_sends_nothing(model_of):
 
 def test_what_has_no_axis_map_runs_whole_and_is_named(model_of):
     model = model_of("""(float[n, 8] x, bool c) => (float[] y) {
-        y = If(c) <then_branch = t () => (float[] a) { a = Relu(x) }, else_branch = e () => (float[] b) { b = Neg(x) }>
+        y = If(c) <then_branch = t () => (float[] a) { a = Relu(x) },
+                   else_branch = e () => (float[] b) { b = Neg(x) }>
     }""")
     plan = fs.infer(model).shard({"dp": 2}, {"x": "S(0)", "y": "S(0)"})
     assert ([node.call.name for node in plan.unsplit], str(plan.bytes)) == (["If"], "32*n")

@@ -7,6 +7,9 @@ from math import inf
 import pytest
 
 import foreshape as fs
+from foreshape.analyses.sharding.collectives import steps_of
+from foreshape.analyses.sharding.layouts import axes_in_use
+from foreshape.analyses.sharding.search import search
 
 SIGNATURES = {  # of matrices: a digit is the axis that is split
     "MatMul": ["0B0", "B11", "10P", "PBP", "BPP", "BBB"],
@@ -90,15 +93,13 @@ def random_problem(seed):
     return nodes, shapes, given
 
 
-def planned_bytes(model_of, nodes, shapes, given, ranks):
+def planned(model_of, nodes, shapes, given, mesh):
     inputs = ", ".join(f"float{list(shapes[name])} {name}" for name in given)
     body = "\n".join(f"{output} = {operator}({', '.join(names)})" for operator, names, output in nodes)
-    splits = {name: f"S({layout})" if layout.isdigit() else layout for name, layout in given.items()}
-    return (
-        fs.infer(model_of(f"({inputs}) => (float[] {nodes[-1][2]}) {{ {body} }}"))
-        .shard({"tp": ranks}, splits)
-        .bytes
-    )
+    splits = {
+        name: [f"S({each})" if each.isdigit() else each for each in layout] for name, layout in given.items()
+    }
+    return fs.infer(model_of(f"({inputs}) => (float[] {nodes[-1][2]}) {{ {body} }}")).shard(mesh, splits)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -106,10 +107,26 @@ def test_it_is_never_worse_than_greedy_and_as_good_as_brute_force(model_of, rank
     gains = 0
     for seed in range(60):
         problem = *random_problem(f"{ranks} {seed}"), ranks
-        found, greedy = planned_bytes(model_of, *problem), least_bytes(*problem, is_greedy=True)
+        found, greedy = (
+            planned(model_of, *problem[:3], {"tp": ranks}).bytes,
+            least_bytes(*problem, is_greedy=True),
+        )
         assert least_bytes(*problem, is_greedy=False) == found <= greedy, seed
         gains += found < greedy
     assert gains > 20
+
+
+def test_on_two_mesh_axes_it_is_never_worse_than_greedy(model_of):
+    for seed in range(30):
+        nodes, shapes, given = random_problem(seed)
+        both = {
+            name: layout + random.Random(f"{seed}{name}").choice("01BB") for name, layout in given.items()
+        }
+        plan = planned(model_of, nodes, shapes, both, {"dp": 2, "tp": 2})
+        greedy = search(plan.problem, 1, axes_in_use(plan.problem.pins.values()))
+        steps = steps_of(plan.problem, greedy.choices, {name: plan[name].layout for name in given})
+        transfers = [each for _, step in steps for each in (*step.before.values(), *step.after.values())]
+        assert plan.bytes <= sum(route.sent * shapes[name][0] * shapes[name][1] for name, route in transfers)
 
 
 def test_ties_go_to_fewer_collectives(model_of):

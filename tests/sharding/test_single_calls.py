@@ -84,7 +84,7 @@ def test_a_reduced_label_is_split_only_where_the_operator_is_linear(acme):
 
 
 @pytest.mark.parametrize(
-    ("local", "kinds"), [(None, ["all-to-all"] * 2), (lambda x, *, pieces: {"heads": pieces[0][1]}, [])]
+    ("local", "kinds"), [(None, ["all-gather"]), (lambda x, *, pieces: {"heads": pieces[0][1]}, [])]
 )
 def test_an_attribute_that_holds_a_size_of_the_whole_needs_a_local_rule(acme, model_of, local, kinds):
     @fs.op(

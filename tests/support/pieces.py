@@ -1,4 +1,4 @@
-"""Prove signatures: cut real arrays, run the real operator on each rank's pieces, and put the results together."""
+"""Prove signatures: run the real operator on each rank's pieces, and put the results together."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ import numpy as np
 from foreshape.analyses.sharding.layouts import PARTIAL, WHOLE, Mesh, Split, make_mesh
 from foreshape.analyses.sharding.parts import Parts
 from foreshape.analyses.sharding.pieces import piece_shape
-from foreshape.analyses.sharding.sites import Choice, Setting, Site
+from foreshape.analyses.sharding.settings import Setting
+from foreshape.analyses.sharding.sites import Choice, Site
 from foreshape.types import Tensor
 
 MESHES = [
@@ -59,7 +60,7 @@ def _choices(site: Site, mesh: Mesh) -> Iterator[Choice]:
         shape = site.inputs[position].dims
         splits = [Split(axis, k) for axis, size in enumerate(shape) for k in (1, 2, 3) if size % k == 0]
         held.append(tuple((each,) * len(mesh.shape) for each in (*splits, PARTIAL)))
-    choices = [each for each in site.choices(held) if each != site.replicated]
+    choices = [each for each in site.choices(held, (None,) * len(mesh.shape)) if each != site.replicated]
     yield from (
         choices if len(mesh.shape) == 1 else random.Random(0).sample(choices, min(len(choices), MAX_JOINT))
     )

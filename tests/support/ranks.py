@@ -20,6 +20,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from support.pieces import piece_of
+from support.sharded_models import COLUMN_THEN_ROW, Llama, Packed, Residual, Scribbler
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -29,12 +31,9 @@ import foreshape as fs
 from foreshape.analyses.sharding.layouts import PARTIAL, WHOLE, Split, make_mesh
 from foreshape.analyses.sharding.pieces import block_conditions
 from foreshape.analyses.sharding.routes import route
-from foreshape.dims import substitute
 from foreshape.torch.sharding import applying  # noqa: F401  (once, before the fork)
 from foreshape.torch.sharding.moving import Ranks
 from foreshape.torch.sharding.replaying import Replay
-from support.pieces import piece_of
-from support.sharded_models import COLUMN_THEN_ROW, Llama, Packed, Residual, Scribbler
 
 MESHES = {2: [{"tp": 2}], 4: [{"tp": 4}, {"dp": 2, "tp": 2}, {"tp": 2, "dp": 2}]}
 KINDS = {
@@ -68,7 +67,7 @@ def _models():
 
 
 def run_plan(model, plan, device_mesh):
-    """The outputs are the unsharded ones, and the pieces and collectives those predicted. Returns the last."""
+    """The outputs are the unsharded ones, and the pieces and collectives as predicted. Returns those."""
     with torch.no_grad():
         expected = copy.deepcopy(model.module)(model.example)
     module, rank = plan.apply(copy.deepcopy(model.module), device_mesh), dist.get_rank()
@@ -77,7 +76,7 @@ def run_plan(model, plan, device_mesh):
     def watched(replay, node, step):
         run_node(replay, node, step)
         for name in node.outputs if step else ():
-            predicted = [substitute(size, replay._sizes) for size in plan.piece(name, rank).dims]
+            predicted = [replay._sizes.bound(size) for size in plan.piece(name, rank).dims]
             assert list(getattr(replay._copies[name][plan[name].layout], "shape", ())) == predicted, name
 
     Replay._run_node = watched

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-COLUMN_THEN_ROW = {"*.[qkv]_proj.weight": "tp:S(0)", "*.gate_proj.weight": "tp:S(0)", "*.up_proj.weight": "tp:S(0)",
-                   "*.o_proj.weight": "tp:S(1)", "*.down_proj.weight": "tp:S(1)"}  # fmt: skip
+COLUMN_THEN_ROW = {f"*.{name}_proj.weight": "tp:S(0)" for name in ("q", "k", "v", "gate", "up")}
+COLUMN_THEN_ROW |= {f"*.{name}_proj.weight": "tp:S(1)" for name in ("o", "down")}
 WIDTH, HEAD = 32, 4
 
 
@@ -69,7 +69,8 @@ class Residual(nn.Module):
     def forward(self, x):
         y = self.second(self.norm(self.first(x)).relu_())
         y += x
-        return self.head(functional.max_pool2d(y, 2).mean((2, 3))), y
+        pooled = functional.adaptive_avg_pool2d(y.contiguous(memory_format=torch.channels_last), 1)
+        return self.head(pooled.flatten(1)), y
 
 
 class Packed(nn.Module):

@@ -26,9 +26,9 @@ class Sharding:
     ) -> Plan:
         """The plan that sends the fewest bytes found, given how a few inputs and weights lie.
 
-        `mesh` is as {"dp": 2, "tp": 4}, and `splits` as {"*.up_proj.weight": "B,S(0)"}. Outputs are whole unless
-        `splits` says otherwise. `at` gives the sizes at which to compare plans, whose figures stay formulas.
-        `uneven` is "dtensor" or "balanced". Without a mesh, an ONNX model's own annotations are read.
+        `mesh` is as {"dp": 2, "tp": 4}, and `splits` as {"*.up_proj.weight": "B,S(0)"}. Outputs are whole
+        unless `splits` says otherwise. `at` gives the sizes at which to compare plans, whose figures stay
+        formulas. `uneven` is "dtensor" or "balanced". Without a mesh, an ONNX model's annotations are read.
         """
         from foreshape.api.sharding_plans import make_plan
 

@@ -1,4 +1,4 @@
-"""Make a sharding plan with the dialect that read the model, and hand it back to that dialect to run or write."""
+"""Make a sharding plan with the dialect that read the model, which also runs or writes it."""
 
 import os
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from foreshape.analyses.sharding.annotations import checked, read_splits
 from foreshape.analyses.sharding.layouts import Layout, Mesh, make_mesh
 from foreshape.analyses.sharding.plans import ShardPlan
 from foreshape.analyses.sharding.search import Problem
-from foreshape.analyses.sharding.sites import Setting
+from foreshape.analyses.sharding.settings import Setting
 from foreshape.analyses.sharding.writes import overwritten_in_common
 from foreshape.api.costing import schedule_of
 from foreshape.engine.inference import Inference
@@ -60,6 +60,7 @@ def make_plan(
             for name, each in declared.items()
         }
         pins.update(read_splits(inference, splits, setting))
+        setting = setting.granting((inference.types[name], layout) for name, layout in pins.items())
     if _is_onnx(inference):
         from foreshape.onnx.sharding.operators import record_of
     else:

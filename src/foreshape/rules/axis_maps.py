@@ -1,4 +1,4 @@
-"""The axis maps of families whose rules need none: they are for sharding. `results` are the outputs' types."""
+"""The axis maps that only sharding needs, by family. `results` are the types of the outputs."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -75,7 +75,7 @@ def leading(x: Tensor, results: Results, count: int) -> AxisMap:
 
 
 def per_channel(x: Tensor, *parameters: Any, results: Results) -> AxisMap | None:
-    """Element by element, with parameters that have one item for each channel. Further results must be empty."""
+    """Element by element, with parameters that have an item for each channel. Further results are empty."""
     if x.rank < 2 or any(each.shape != (0,) for each in results[1:]):
         return None
     inputs = (own_axes(x), *[(1,) for each in parameters if isinstance(each, Tensor)])

@@ -7,7 +7,8 @@ from typing import Any
 from foreshape.analyses.lookup import NoSuchTensor
 from foreshape.analyses.sharding.layouts import Layout, fitted, format_layout, parse_layout
 from foreshape.analyses.sharding.pieces import block_conditions
-from foreshape.analyses.sharding.sites import Setting
+from foreshape.analyses.sharding.settings import Setting
+from foreshape.dims import decide, substitute_in
 from foreshape.engine.inference import Inference
 from foreshape.errors import UsageError
 from foreshape.types import Tensor, Type
@@ -31,13 +32,14 @@ def read_splits(inference: Inference, splits: Mapping[str, Any], setting: Settin
 def checked(layout: Layout, each: Type | None, name: str, setting: Setting) -> Layout:
     layout = fitted(layout, each, name)
     shape = each.shape or () if isinstance(each, Tensor) else ()
-    if setting.open_conditions(block_conditions(shape, layout, setting.mesh)) is None:
+    truths = block_conditions(shape, layout, setting.mesh)
+    if any(decide(substitute_in(truth, setting.at)) is False for truth in truths):
         raise UsageError(f"{name} is {each}, which does not divide evenly as {format_layout(layout)} asks")
     return layout
 
 
 def _matches(pattern: str, inference: Inference) -> list[str]:
-    """A glob means inputs, weights and outputs; failing those, any tensor; failing those, the weights of nodes."""
+    """A glob means inputs, weights and outputs; or else any tensor; or else the weights of nodes."""
     graph, types = inference.graph, inference.types
     synonyms: Mapping[str, str] = getattr(graph, "synonyms", {})
     if pattern in types:

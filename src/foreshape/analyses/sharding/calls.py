@@ -4,10 +4,11 @@ from typing import Final, NamedTuple
 
 from foreshape.analyses.sharding.annotations import checked
 from foreshape.analyses.sharding.collectives import Collective, collectives_on
-from foreshape.analyses.sharding.layouts import Layout, Mesh
+from foreshape.analyses.sharding.layouts import Layout, Mesh, axes_in_use
 from foreshape.analyses.sharding.pieces import Sharded
 from foreshape.analyses.sharding.routes import best_route
-from foreshape.analyses.sharding.sites import Choice, Held, Setting, Site
+from foreshape.analyses.sharding.settings import Setting
+from foreshape.analyses.sharding.sites import Choice, Held, Site
 from foreshape.dims import Comparison, Run
 from foreshape.engine.caching import Cache
 from foreshape.engine.eager import PreparedOp
@@ -35,7 +36,7 @@ def _shard_call(
     ]
     with Run():  # so that the signatures know what the rule required of the sizes
         outputs = prepared.by_rule(*inputs)
-        site = Site(operator, prepared.call, inputs, outputs, setting)
+        site = Site(operator, prepared.call, inputs, outputs, setting.granting(zip(inputs, layouts)))
         choice = _cheapest(site, [(layouts[position],) for position in site.reads])
     collectives = []
     for position, (each, old, new) in enumerate(zip(inputs, layouts, choice.inputs)):
@@ -44,7 +45,7 @@ def _shard_call(
     return ShardedCall(
         tuple(
             [
-                each and Sharded(each, new or old, mesh)
+                Sharded(each, new or old, mesh) if each else None
                 for each, old, new in zip(inputs, layouts, choice.inputs)
             ]
         ),
@@ -56,7 +57,7 @@ def _shard_call(
 
 def _cheapest(site: Site, held: list[Held]) -> Choice:
     best, least = site.replicated, None
-    for choice in site.choices(held):
+    for choice in site.choices(held, site.keeping(best, axes_in_use([each for (each,) in held]))):
         price = site.price(choice, held)
         if price is not None and (least is None or price < least):
             best, least = choice, price

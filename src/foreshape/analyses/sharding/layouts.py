@@ -14,7 +14,7 @@ MAX_RANKS: Final = 1 << 24
 
 
 class Split(NamedTuple):
-    """With `blocks`, the axis is that many equal blocks and each is split: heads, once merged with the batch."""
+    """With `blocks`, the axis is that many equal blocks, each split, like heads merged with a batch."""
 
     axis: int
     blocks: Dim = 1
@@ -23,8 +23,8 @@ class Split(NamedTuple):
         return f"S({self.axis})" if self.blocks == 1 else f"S({self.axis}, {self.blocks})"
 
 
-WHOLE: Final = "B"
-PARTIAL: Final = "P"
+WHOLE: Final[Literal["B"]] = "B"
+PARTIAL: Final[Literal["P"]] = "P"
 
 Placement: TypeAlias = Split | Literal["B", "P"]
 Layout: TypeAlias = tuple[Placement, ...]  # one for each mesh axis
@@ -95,7 +95,7 @@ def parse_layout(given: Any, mesh: Mesh) -> Layout:
     if len(set(names)) < len(names) or not set(names) <= set(mesh.names):
         example = ",".join(["B"] * (len(mesh.names) - 1) + ["S(0)"])
         raise UsageError(
-            f'"{text}" does not fit the mesh {mesh}; give one placement for each mesh axis, as in "{example}", '
+            f'"{text}" does not fit the mesh {mesh}; give a placement for each axis, as in "{example}", '
             f'or name the axis, as in "{mesh.names[-1]}:S(0)"'
         )
     named = dict(zip(names, placements))
@@ -132,6 +132,11 @@ def fitted(layout: Layout, each: Type | None, name: str) -> Layout:
 
 def is_whole(layout: Layout) -> bool:
     return layout.count(WHOLE) == len(layout)
+
+
+def axes_in_use(layouts: Iterable[Layout]) -> list[int]:
+    """A mesh axis on which nothing is said to be split stays idle."""
+    return [axis for axis, placements in enumerate(zip(*layouts)) if not is_whole(placements)]
 
 
 def splits_of(layout: Iterable[Placement]) -> list[Split]:

@@ -22,7 +22,7 @@ def replaced(
 def runs_on_pieces(
     parts: Parts, inputs: Sequence[Layout | None], outputs: Sequence[Layout], mesh: Mesh
 ) -> bool:
-    """Whether the rule, given pieces, gives the pieces. It does not if an argument holds a size of the whole."""
+    """Whether the rule, given pieces, gives the pieces. Not if an argument holds a size of the whole."""
 
     def sampled(size: Dim) -> int:
         return max(number_at(size, {}, 64 * mesh.size), 0)

@@ -22,8 +22,8 @@ class RankMemory(NamedTuple):
 def memory_of(
     schedule: Schedule, mesh: Mesh, layouts: Mapping[str, Layout], steps: Mapping[Node, Step], rank: int
 ) -> RankMemory:
-    """What a collective delivers has storage of its own, until the last node that reads it or a view of it."""
-    liveness, types, graph = Liveness(schedule), schedule.types, schedule.inference.graph
+    """What a collective delivers has storage of its own, until it and its views are last read."""
+    liveness, types = Liveness(schedule), schedule.types
 
     @cache
     def piece_bytes(each: Type, layout: Layout) -> Dim:
@@ -37,7 +37,7 @@ def memory_of(
         return key
 
     sizes = liveness.measure(lambda name: piece_bytes(types[name], layouts.get(name, mesh.whole)))
-    weights = total([sizes[name] for name in (*graph.initializers, *graph.defaults) if name in sizes])
+    weights = total([sizes[name] for name in schedule.constants if name in sizes])
     positions = {_identity(node): i for i, node in reversed([*enumerate(schedule.nodes)])}
     copy_under: dict[str, str] = {}  # of each tensor that views a delivered copy
     for node, step in steps.items():
@@ -49,7 +49,7 @@ def memory_of(
             if (key := key if key in sizes else copy_under.get(name, "")) in sizes:
                 liveness.deaths[key] = max(liveness.deaths[key], position + 1)
                 copy_under.update(dict.fromkeys(_views_of(name, node.outputs, liveness.storages), key))
-        for index, (name, route) in step.after.items():
+        for name, route in step.after.values():
             is_view = name in liveness.storages
             for layout in [hop.before for hop in route.hops][is_view:]:
                 buffer(name, layout, position)

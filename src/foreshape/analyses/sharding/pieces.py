@@ -23,6 +23,8 @@ def factors_of(size: Dim, axis: int, layout: Layout) -> list[Factor] | None:
             splitting[each.blocks] = (*splitting.get(each.blocks, ()), mesh_axis)
     if len(splitting) == 1:
         return [Factor(size, splitting[1])]
+    if any(_magnitude(blocks) < 1 for blocks in splitting):
+        return None
     starts = sorted(splitting, key=_magnitude)
     sizes = list(map(exact_quotient, [*starts[1:], size], starts))
     factors = [Factor(each, splitting[start]) for each, start in zip(sizes, starts) if each is not None]

@@ -10,8 +10,9 @@ from foreshape.analyses.schedule import Schedule, total
 from foreshape.analyses.sharding.collectives import Collective, collectives_on, steps_of
 from foreshape.analyses.sharding.layouts import format_layout
 from foreshape.analyses.sharding.memory import RankMemory, memory_of
+from foreshape.analyses.sharding.narrowing import slice_early
 from foreshape.analyses.sharding.pieces import Sharded, block_conditions
-from foreshape.analyses.sharding.search import Problem, slice_early, solve
+from foreshape.analyses.sharding.search import Problem, solve
 from foreshape.dims import Comparison, Dim, Requirement, Run
 from foreshape.graph import Node
 from foreshape.types import Tensor, Type
@@ -24,7 +25,7 @@ class ShardPlan(Mapping[str, Sharded]):
 
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
         self.problem, self.schedule = problem, schedule
-        self.inference, (self.mesh, self.at) = problem.inference, problem.setting
+        self.inference, self.mesh, self.at = problem.inference, problem.setting.mesh, problem.setting.at
         made = self.inference.graph.producers
         with schedule.scratch():
             choices = solve(problem)

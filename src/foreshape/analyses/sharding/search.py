@@ -1,20 +1,22 @@
 """Choose a signature for every node."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Final, NamedTuple
 
 from foreshape.analyses.sharding.frontiers import Advance, Beam, Move
-from foreshape.analyses.sharding.layouts import PARTIAL, Layout
+from foreshape.analyses.sharding.layouts import PARTIAL, Layout, axes_in_use
 from foreshape.analyses.sharding.parts import RecordOf
-from foreshape.analyses.sharding.routes import route
-from foreshape.analyses.sharding.sites import Choice, Setting, Site
+from foreshape.analyses.sharding.settings import Setting
+from foreshape.analyses.sharding.sites import Choice, Site
+from foreshape.engine.calling import apply_rule
 from foreshape.engine.inference import Inference
 from foreshape.errors import UsageError
 from foreshape.graph import Node
 from foreshape.types import ANYTHING
 
-WIDTH: Final = 16  # the states that the search carries
+WIDTH: Final = 12  # the states that the search carries
+MAX_SWEEPS: Final = 3  # over the mesh axes
 
 
 class Problem:
@@ -42,6 +44,11 @@ class Problem:
             types = self.inference.types
             inputs = tuple(map(types.get, node.inputs))
             outputs = tuple([types.get(name, ANYTHING) for name in node.outputs])
+            if "" in node.outputs and node.call.operator and not node.call.bodies:  # an axis map has them all
+                made = apply_rule(node.call, inputs)
+                outputs = tuple(
+                    [own if name else each for name, own, each in zip(node.outputs, outputs, made)]
+                )
             key = (node.call, inputs, outputs)
             if key not in self._sites:
                 self._sites[key] = Site(self._record_of(node.call), node.call, inputs, outputs, self.setting)
@@ -55,20 +62,33 @@ class Solution(NamedTuple):
 
 
 def solve(problem: Problem) -> dict[Node, Choice]:
-    """A beam may drop the greedy path, so that is walked too."""
-    solutions = filter(None, [search(problem, WIDTH), search(problem, 1)])
-    best = min(solutions, key=lambda each: each.cost, default=None)
+    """Start from the greedy plan, and improve it one mesh axis at a time, with the others as they are.
+
+    A beam over all the axes at once fills up with states that differ in ways that do not matter.
+    """
+    axes = axes_in_use(problem.pins.values())
+    best = search(problem, 1, axes) or search(problem, WIDTH, axes)
     if best is None:
         names = [name for name, pin in problem.pins.items() if PARTIAL in pin]
         made = [name for name in names if name in problem.inference.graph.producers]
         raise UsageError(f"no plan was found that leaves {' and '.join(map(repr, made[:3]))} a partial sum")
+    settled: set[int] = set()
+    for axis in axes[::-1] * MAX_SWEEPS:
+        if not best.cost or axis in settled:
+            break
+        found = search(problem, WIDTH, [axis], best.choices)
+        if found and found.cost < best.cost:
+            best, settled = found, set()
+        settled.add(axis)
     return best.choices
 
 
-def search(problem: Problem, width: int) -> Solution | None:
-    """With a width of 1 it is greedy: each node takes its cheapest signature."""
+def search(
+    problem: Problem, width: int, free_axes: Sequence[int], earlier: Mapping[Node, Choice] | None = None
+) -> Solution | None:
+    """On the other mesh axes, each node keeps its earlier signature. With a width of 1 it is greedy."""
     graph, types, pins = problem.inference.graph, problem.inference.types, problem.pins
-    whole, last_reader = problem.setting.mesh.whole, problem.last_reader
+    whole, last_reader, earlier = problem.setting.mesh.whole, problem.last_reader, earlier or {}
     beam = Beam(problem.setting.mesh, width)
     frontier, cost = beam.start, 0
     live: list[str] = []  # the tensors in the frontier's slots
@@ -76,15 +96,16 @@ def search(problem: Problem, width: int) -> Solution | None:
     spread = set(waiting)  # what is live or waiting: a node that touches none of it has nothing to choose
     trail: list[tuple[Node, Advance]] = []
     for node in graph.nodes:
-        if spread.isdisjoint(node.inputs) and spread.isdisjoint(node.outputs):
+        if spread.isdisjoint(node.inputs) and spread.isdisjoint(node.outputs) and node not in earlier:
             continue
         site = problem.site(node)
         read = [node.inputs[position] for position in site.reads]
         entering = [name for name in dict.fromkeys(read) if name not in live]
         slots = [*live, *entering, *node.outputs]
+        is_free = problem.unsplit.keys().isdisjoint(node.outputs)
         move = Move(
             site,
-            not problem.unsplit.keys().isdisjoint(node.outputs),
+            site.keeping(earlier.get(node, site.replicated), free_axes if is_free else ()),
             tuple([(waiting.pop(name, whole), problem.weight(types[name])) for name in entering]),
             tuple(map(slots.index, read)),
             tuple(map(pins.get, node.outputs)),
@@ -105,37 +126,3 @@ def search(problem: Problem, width: int) -> Solution | None:
     for node, advance in reversed(trail):
         state, choices[node] = advance.trail[state]
     return Solution(cost, choices)
-
-
-def slice_early(problem: Problem, choices: dict[Node, Choice]) -> dict[str, Layout]:
-    """Make only the slice of a tensor that all its readers take. Returns the layouts in which to store weights.
-
-    It sends no more, and saves each rank work and memory.
-    """
-    graph, mesh = problem.inference.graph, problem.setting.mesh
-    conditions = {each for choice in choices.values() for each in choice.conditions}
-    wanted: dict[str, Layout | None] = dict.fromkeys(
-        [*problem.pins, *problem.unsplit]
-    )  # None where they differ
-
-    def is_slice(old: Layout | None, new: Layout | None) -> bool:
-        found = old and new and route(old, new, mesh.shape)
-        return old == new or bool(found and not found.collectives)
-
-    @cache
-    def narrowed(site: Site, old: Choice, outputs: tuple[Layout, ...]) -> Choice:
-        for new in site.slicings(list(outputs), old) if all(map(is_slice, old.outputs, outputs)) else ():
-            if all(map(is_slice, old.inputs, new.inputs)) and conditions.issuperset(new.conditions):
-                return new
-        return old
-
-    for node in reversed(graph.nodes):
-        choice = choices.get(node)
-        outputs = tuple([wanted.get(name) or mesh.whole for name in node.outputs])
-        if outputs != (choice.outputs if choice else (mesh.whole,) * len(outputs)):
-            site = problem.site(node)
-            choice = choices[node] = narrowed(site, choice or site.replicated, outputs)
-        for name, layout in zip(node.inputs, choice.inputs if choice else [mesh.whole] * len(node.inputs)):
-            if layout and wanted.setdefault(name, layout) != layout:
-                wanted[name] = None
-    return {name: each for name in graph.initializers if (each := wanted.get(name)) and PARTIAL not in each}

@@ -1,6 +1,7 @@
 """From an axis map to the ways in which a call runs on one mesh axis with nothing sent."""
 
 from collections.abc import Container, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from foreshape.analyses.sharding.layouts import PARTIAL, WHOLE, Placement, Split
@@ -93,9 +94,10 @@ class Signatures:
                     found.append(self._splitting(label, blocks))
         return list(filter(None, found))
 
+    @cached_property
     def plain(self) -> list[Signature]:
-        """One for each label that can be split, and the one that splits nothing."""
-        return [*filter(None, [self._splitting(label, 1) for label in self._spots]), self.replicated]
+        """One for each label that can be split."""
+        return list(filter(None, [self._splitting(label, 1) for label in self._spots]))
 
     def _summing(self, group: list[int]) -> Signature:
         inputs: list[Placement] = [PARTIAL if index in group else WHOLE for index in range(self._count)]
@@ -125,7 +127,7 @@ def _is_wide_float(dtype: str) -> bool:
 
 
 def _label_sizes(axes: AxisMap, shaped: list[tuple[Term, Shape]]) -> dict[Label, Dim]:
-    """The outputs have the last word, since an input may broadcast. Nothing is required: the rule has checked."""
+    """The outputs have the last word, since an input may broadcast. The rule has checked the rest."""
     sizes = dict(axes.factors)
     factored = []
     for term, shape in shaped:

@@ -1,48 +1,24 @@
 """One call on a mesh: its signatures, joined over the mesh axes, and what each would cost."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import product
-from math import prod
-from typing import Final, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from foreshape.analyses.sharding.layouts import WHOLE, Layout, Mesh, Placement, Split
+from foreshape.analyses.sharding.layouts import WHOLE, Layout, Placement, Split, is_whole
 from foreshape.analyses.sharding.local import runs_on_pieces
 from foreshape.analyses.sharding.parts import Parts, is_built_in
-from foreshape.analyses.sharding.pieces import block_conditions, divides_evenly, factors_of, number_at
+from foreshape.analyses.sharding.pieces import block_conditions, divides_evenly, factors_of
 from foreshape.analyses.sharding.routes import Route, best_route
+from foreshape.analyses.sharding.settings import Setting
 from foreshape.analyses.sharding.signatures import Signature, Signatures
-from foreshape.dims import Comparison, Truth, decide, substitute_in
+from foreshape.dims import Comparison, Truth
 from foreshape.graph import Call
 from foreshape.registry import Operator
-from foreshape.types import BITS, Tensor, Type
+from foreshape.types import Tensor, Type
 
-UNSTATED: Final = 2  # what a size counts as where none is stated: small, so that weights stay where they are
 _BYTE, _COLLECTIVE = 1 << 48, 1 << 24  # a cost orders by bytes, then collectives, then conditions
 
 Held: TypeAlias = tuple[Layout, ...]  # the copies of a tensor that are at hand
-
-
-class Setting(NamedTuple):
-    mesh: Mesh
-    at: dict[str, int]  # the sizes by which to choose
-
-    def weight(self, each: Type | None) -> int:
-        """The bits of a tensor, as far as they matter for choosing."""
-        if not isinstance(each, Tensor) or each.shape is None:
-            return 1
-        sizes = [max(number_at(size, self.at, UNSTATED), size != 0) for size in each.shape]
-        return prod(sizes) * BITS.get(each.dtype, 32)
-
-    def open_conditions(self, truths: Iterable[Truth]) -> tuple[Comparison, ...] | None:
-        """Those that are undecided; None if one fails, or would at the stated sizes."""
-        undecided = {}
-        for truth in truths:
-            answer = decide(truth)
-            if answer is False or (answer is None and substitute_in(truth, self.at) is False):
-                return None
-            if answer is None and isinstance(truth, Comparison):
-                undecided[truth] = None
-        return tuple(undecided)
 
 
 def cost_of(route: Route, weight: int) -> int:
@@ -56,6 +32,10 @@ class Choice(NamedTuple):
     outputs: tuple[Layout, ...]
     once: tuple[tuple[int, int], ...] = ()  # (input, mesh axis): other ranks than the first use zeros
     conditions: tuple[Comparison, ...] = ()
+    signatures: tuple[Signature, ...] = ()  # none where the call has no axis map
+
+
+Fixed: TypeAlias = tuple[Signature | None, ...]  # for each mesh axis, the signature to keep; None to choose
 
 
 class Site:
@@ -70,7 +50,7 @@ class Site:
         setting: Setting,
     ) -> None:
         self.inputs, self.outputs, self._setting = inputs, outputs, setting
-        self.parts = operator and Parts(operator, call, inputs, outputs)
+        self.parts = Parts(operator, call, inputs, outputs) if operator else None
         self._positions = self.parts.tensor_positions() if self.parts else range(len(inputs))
         self._signatures: Signatures | None = None
         self._choices: dict[tuple[Signature, ...], Choice | None] = {}
@@ -83,43 +63,39 @@ class Site:
             self._signatures = Signatures(self.parts, axes, shaped[: len(tensors)], shaped[len(tensors) :])
         whole = setting.mesh.whole
         read = tuple([whole if position in self.reads else None for position in range(len(inputs))])
-        self.replicated = Choice(read, (whole,) * len(outputs))
+        unsplit = (self._signatures.replicated,) * len(whole) if self._signatures else ()
+        self.replicated = Choice(read, (whole,) * len(outputs), signatures=unsplit)
 
     @property
     def has_axes(self) -> bool:
         return self._signatures is not None
 
-    def choices(self, held: Sequence[Held], wanted: Iterable[Layout] = ()) -> Iterator[Choice]:
+    def choices(self, held: Sequence[Held], fixed: Fixed, is_asked: bool = False) -> Iterator[Choice]:
         """Given the copies of each input that is read. Those that take inputs as they lie come first.
 
-        On a mesh axis where all is whole nothing is split, since what is whole can be sliced later for free.
+        Where all is whole nothing is split, unless that is asked for: it can be sliced later for free.
         """
         signatures = self._signatures
         if signatures is None:
             yield self.replicated
             return
         indices = [self._positions.index(position) for position in self.reads]
-        per_axis = []
-        for mesh_axis in range(len(self._setting.mesh.shape)):
-            lying = [
-                (i, p)
-                for i, copies in zip(indices, held)
-                for each in copies
-                if (p := each[mesh_axis]) != WHOLE
+        layouts = [
+            (index, each) for index, copies in zip(indices, held) for each in copies if not is_whole(each)
+        ]
+        per_axis: list[Iterable[Signature]] = []
+        for mesh_axis, kept in enumerate(fixed):
+            if kept or not (layouts or is_asked):
+                per_axis.append([kept or signatures.replicated])
+                continue
+            found = [
+                each for index, layout in layouts for each in signatures.following(index, layout[mesh_axis])
             ]
-            found = [each for index, placement in lying for each in signatures.following(index, placement)]
-            is_asked = any(each[mesh_axis] != WHOLE for each in wanted)
-            per_axis.append(
-                dict.fromkeys(found + signatures.plain()) if lying or is_asked else [signatures.replicated]
-            )
+            per_axis.append(dict.fromkeys([*found, signatures.replicated, *signatures.plain]))
         yield from filter(None, map(self._joined, product(*per_axis)))
 
-    def slicings(self, outputs: Sequence[Layout], like: Choice) -> Iterator[Choice]:
-        """The choices with these outputs, which are slices of those of `like`."""
-        if self._signatures is None:
-            return
-        held = [(layout,) for layout in like.inputs if layout is not None]
-        yield from (each for each in self.choices(held, outputs) if list(each.outputs) == outputs)
+    def keeping(self, choice: Choice, free_axes: Container[int]) -> Fixed:
+        return tuple([None if axis in free_axes else each for axis, each in enumerate(choice.signatures)])
 
     def price(self, choice: Choice, held: Sequence[Held]) -> int | None:
         """Of bringing the inputs into place; None if they cannot be."""
@@ -148,7 +124,7 @@ class Site:
             conditions = self._setting.open_conditions(self._evenness(chosen, [*inputs, *outputs]))
         if conditions is None:
             return None
-        choice = Choice(tuple(inputs), outputs, once, conditions)
+        choice = Choice(tuple(inputs), outputs, once, conditions, chosen)
         is_trusted = is_built_in(self.parts.operator) or all(each.label is None for each in chosen)
         return (
             choice if is_trusted or runs_on_pieces(self.parts, inputs, outputs, self._setting.mesh) else None

@@ -5,7 +5,7 @@ from foreshape.analyses.schedule import Schedule
 
 
 def overwritten_in_common(schedule: Schedule) -> dict[str, str]:
-    """The tensors that must stay whole, each with its storage. A write that only its own result sees is free."""
+    """The tensors that must stay whole, with their storages. A write that only its result sees is free."""
     graph = schedule.inference.graph
     if graph.is_functional:
         return {}

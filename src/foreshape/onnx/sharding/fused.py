@@ -38,7 +38,7 @@ class _Heads:
         return AxisMap(tuple(inputs), outputs[: len(results)], whole=_WHOLE, factors=self._factors)
 
     def masking(self, mask: Tensor | None) -> tuple[Tensor | None, Term | None]:
-        return mask, mask and maps.stretched(self.scores, mask)
+        return mask, maps.stretched(self.scores, mask) if mask else None
 
 
 def _attention(
@@ -53,8 +53,8 @@ def _attention(
 
 def _grouped_attention(
     q: Tensor, k: Tensor | None, v: Tensor | None, past_key: Tensor | None, past_value: Tensor | None,
-    lengths: Tensor, total: Tensor, cos: Tensor | None = None, sin: Tensor | None = None, *rest: Tensor | None,
-    num_heads: int, kv_num_heads: int, results: Results,
+    lengths: Tensor, total: Tensor, cos: Tensor | None = None, sin: Tensor | None = None,
+    *rest: Tensor | None, num_heads: int, kv_num_heads: int, results: Results,
 ) -> AxisMap | None:  # fmt: skip
     """A packed query has its heads in three unequal blocks, so only its batch can be split."""
     if any(rest) or lengths.rank == 0:

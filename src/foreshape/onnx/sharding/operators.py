@@ -138,16 +138,26 @@ def _batch_norm(x: Tensor, *parameters: Tensor, training_mode: int = 0, results:
 
 
 def _resize(
-    x: Tensor,
-    region: Tensor | None = None,
-    scales: Tensor | None = None,
-    *_: Any,
-    axes: Ints = (),
-    results: Results,
-) -> AxisMap | None:
-    """By scales, of which the first two are 1."""
-    is_plain = scales is not None and scales.elements[:2] == (1, 1) and not axes
-    return maps.leading(x, results, 2) if is_plain and (region is None or region.count == 0) else None
+    x: Tensor, _: Any = None, scales: Tensor | None = None, sizes: Tensor | None = None, *, axes: Ints = (),
+    coordinate_transformation_mode: str = "", keep_aspect_ratio_policy: str = "stretch", results: Results,
+) -> AxisMap | None:  # fmt: skip
+    """It must leave the batch and the channels as they are."""
+    if (
+        axes
+        or coordinate_transformation_mode == "tf_crop_and_resize"
+        or keep_aspect_ratio_policy != "stretch"
+    ):
+        return None
+    is_kept = x.dims[:2] == results[0].dims[:2] if sizes else scales and scales.elements[:2] == (1, 1)
+    return maps.leading(x, results, 2) if is_kept else None
+
+
+def _quantized(x: Tensor, *parameters: Tensor | None, axis: int = 1, block_size: int = 0) -> AxisMap | None:
+    """The scale and the zero point have one item, or one for each place along the axis."""
+    if block_size or any(each and each.rank > 1 for each in parameters):
+        return None
+    terms = [((),) * each.rank if each.count == 1 else (axis % x.rank,) for each in parameters if each]
+    return AxisMap((maps.own_axes(x), *terms), (maps.own_axes(x),))
 
 
 def _squeeze(x: Tensor, axes: Listed = None, *, results: Results) -> AxisMap | None:
@@ -165,6 +175,10 @@ def _to_piece(*_: Any, pieces: Sequence[Shape]) -> dict[int | str, Any]:
 
 def _reshape_to_piece(*_: Any, pieces: Sequence[Shape]) -> dict[int | str, Any]:
     return {1: _listing(pieces[0]), "allowzero": 1}
+
+
+def _resize_to_piece(*inputs: Tensor | None, pieces: Sequence[Shape]) -> dict[int | str, Any]:
+    return {3: _listing(pieces[0])} if any(inputs[3:]) else {}
 
 
 def _split_piece(
@@ -217,6 +231,7 @@ TABLE: Final = table_of(
     ("ConvTranspose", _convolution(is_transposed=True), BIASED),
     ("MaxPool LpPool GlobalMaxPool GlobalLpPool", _pool),
     ("AveragePool GlobalAveragePool", _pool, FIRST),
-    ("Resize", _resize),
+    ("Resize", _resize, (), _resize_to_piece),
+    ("QuantizeLinear DequantizeLinear", _quantized),
     *fused.ROWS,
 )

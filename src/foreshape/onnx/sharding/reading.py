@@ -1,5 +1,6 @@
 """Read a mesh and splits from ONNX's multi-device annotations."""
 
+import json
 import re
 from collections.abc import Iterator
 from math import isqrt, prod
@@ -15,12 +16,14 @@ from foreshape.analyses.sharding.layouts import (
     Placement,
     Split,
     make_mesh,
+    parse_layout,
     splits_of,
 )
 from foreshape.dims import Dim, parse_dim, product, substitute
 from foreshape.engine.inference import Inference
 from foreshape.errors import UsageError
-from foreshape.onnx.sharding.specs import Cut, Spec, spec_of
+from foreshape.onnx.reading import OnnxGraph
+from foreshape.onnx.sharding.specs import SOURCES, Cut, Spec, spec_of
 from foreshape.types import Shape, Tensor
 
 MAX_DEVICES: Final = 1 << 16
@@ -53,11 +56,24 @@ def read_annotations(inference: Inference) -> tuple[Mesh, dict[str, Layout]] | N
                 break
             layouts[each] = layout
         else:
-            return mesh, {tensor: layouts[each] for tensor, each in stated.items()}
+            return mesh, {tensor: layouts[each] for tensor, each in stated.items()} | _noted(
+                inference, names[-1], mesh
+            )
     raise UsageError(
-        f'the annotations of the configuration "{names[-1]}" fit no mesh: every tensor must lie on all the devices, '
-        "and in their order"
+        f'the annotations of the configuration "{names[-1]}" fit no mesh: '
+        "every tensor must lie on all the devices, and in their order"
     )
+
+
+def _noted(inference: Inference, configuration: str, mesh: Mesh) -> dict[str, Layout]:
+    assert isinstance(inference.graph, OnnxGraph)
+    notes = {each.key: each.value for each in inference.graph.proto.metadata_props}
+    key = f"{SOURCES} {configuration}"
+    try:
+        splits = json.loads(notes.get(key, "{}")).items()
+    except (ValueError, AttributeError, RecursionError):
+        raise UsageError(f'cannot read the note "{key}" in the graph\'s metadata') from None
+    return {name: parse_layout(each, mesh) for name, each in splits if name in inference.types}
 
 
 def _stated(inference: Inference, configuration: str) -> dict[str, _Stated]:
@@ -103,10 +119,10 @@ def _from_proto(proto: ShardingSpecProto, shape: Shape, inference: Inference) ->
                 tuple(Cut(size, cut.num_shards) for size, cut in zip(sizes, each.simple_sharding)),
             )
         )
-    cuts = [(axis, factors) for axis, factors in cuts if any(cut.count > 1 for cut in factors)]
+    cuts = [(axis, factors) for axis, factors in cuts if any(cut.pieces > 1 for cut in factors)]
     if not cuts:
         devices = (tuple(sorted({device for group in devices for device in group})),)
-    if len(devices) != prod(cut.count for _, factors in cuts for cut in factors):
+    if len(devices) != prod(cut.pieces for _, factors in cuts for cut in factors):
         raise UsageError(f'the sharding spec for "{proto.tensor_name}" does not list a device for each piece')
     return Spec(tuple(cuts), devices)
 
@@ -141,7 +157,7 @@ def _layout_on(mesh: Mesh, shape: Shape, spec: Spec) -> Layout | None:
     splits: list[Split] = []  # for each cut
     for axis, factors in spec.cuts:
         splits += [Split(axis, product([cut.size for cut in factors[:i]])) for i in range(len(factors))]
-    counts = [cut.count for _, factors in spec.cuts for cut in factors]
+    counts = [cut.pieces for _, factors in spec.cuts for cut in factors]
     pieces = {device: index for index, group in enumerate(spec.devices) for device in group}
     layout: list[Placement] = []
     for mesh_axis, count in enumerate(mesh.shape):

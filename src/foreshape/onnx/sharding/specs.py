@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import product
 from math import prod
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from onnx import ShardingSpecProto
 
@@ -12,10 +12,12 @@ from foreshape.analyses.sharding.pieces import factors_of
 from foreshape.dims import Dim, format_dim
 from foreshape.types import Shape
 
+SOURCES: Final = "foreshape.splits"  # with a configuration's name, the key of a note in the graph's metadata
+
 
 class Cut(NamedTuple):
     size: Dim
-    count: int  # of pieces; 1 for a factor that is not split
+    pieces: int  # 1 for a factor that is not split
 
 
 class Spec(NamedTuple):

@@ -1,14 +1,15 @@
 """Write a plan into a model, as ONNX's multi-device annotations."""
 
+import json
 from functools import cache
 from typing import Final
 
-from onnx import ModelProto, ShardingSpecProto
+from onnx import GraphProto, ModelProto, ShardingSpecProto
 
 from foreshape.analyses.sharding.layouts import PARTIAL, Layout, is_whole
 from foreshape.analyses.sharding.plans import ShardPlan
 from foreshape.errors import UsageError
-from foreshape.onnx.sharding.specs import spec_of, to_proto
+from foreshape.onnx.sharding.specs import SOURCES, spec_of, to_proto
 from foreshape.types import Shape
 
 FIRST_IR_WITH_DEVICES: Final = 11
@@ -53,11 +54,22 @@ def annotated_copy(model: ModelProto, plan: ShardPlan) -> ModelProto:
                 spec(() if is_whole(layout) else tuple(plan.inference.types[tensor].sizes()), layout)
             )
             specs[-1].tensor_name = tensor
+    _note_sources(copy.graph, plan, f"{SOURCES} {name}")
     return copy
 
 
+def _note_sources(graph: GraphProto, plan: ShardPlan, key: str) -> None:
+    """The standard says only how nodes take an input or a weight, which need not be how it is stored."""
+    made = plan.inference.graph.producers
+    moved = [name for step in plan.steps.values() for name, _ in step.before.values() if name not in made]
+    for old in [each for each in graph.metadata_props if each.key == key]:
+        graph.metadata_props.remove(old)
+    if moved:
+        graph.metadata_props.add(key=key, value=json.dumps({name: plan[name].placements for name in moved}))
+
+
 def _once_each(stated: list[tuple[str, Layout | None]]) -> dict[str, Layout]:
-    """A spec goes by the tensor's name, and none can state a partial sum. What is left out, a runtime infers."""
+    """A tensor has one spec at a node, which cannot state a partial sum. What is left out is inferred."""
     return {
         name: layout
         for name, layout in stated

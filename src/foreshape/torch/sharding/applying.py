@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from foreshape.analyses.sharding.plans import ShardPlan
 from foreshape.errors import UsageError
-from foreshape.torch.dtypes import DTYPE_OF
 from foreshape.torch.program.building import ProgramGraph
 from foreshape.torch.sharding.moving import Ranks
 from foreshape.torch.sharding.replaying import Replay, require_replayable
+from foreshape.torch.sharding.sizes import type_of
 from foreshape.types import Tensor
 
 
@@ -40,7 +40,7 @@ def apply_plan(plan: ShardPlan, module: torch.nn.Module, device_mesh: DeviceMesh
     def forward(*args: Any, **kwargs: Any) -> Any:
         weights = {name: getattr(*holders[0]) for name, holders in places.items()}
         with torch.no_grad():
-            return calling.pack(Replay(plan, ranks).run(calling.feed(args, kwargs), {**constants, **weights}))
+            return calling.pack(Replay(plan, ranks, calling.feed(args, kwargs)).run({**constants, **weights}))
 
     module.forward = forward
     return module
@@ -64,17 +64,14 @@ def _places_of_weights(
             raise UsageError(
                 f'the plan has the weight "{name}", which the module lacks or has distributed already'
             )
-        if (
-            not isinstance(planned, Tensor)
-            or (found := Tensor(DTYPE_OF[weight.dtype], weight.shape)) != planned.bare
-        ):
+        if not isinstance(planned, Tensor) or (found := type_of(weight)) != planned.bare:
             raise UsageError(f'the plan is for a "{name}" of {planned}, and the module has {found}')
         steps = [path.rpartition(".") for path in paths[id(weight)]]
         places[name] = [(module.get_submodule(owner), attribute) for owner, _, attribute in steps]
     return places
 
 
-def _constants(plan: ShardPlan, loaders: Mapping[str, Callable[[], Any]]) -> dict[str, torch.Tensor]:
+def _constants(plan: ShardPlan, loaders: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
     graph = plan.inference.graph
     used = {*graph.outputs, *[name for node in graph.nodes for name in node.inputs]}.difference(
         graph.initializers

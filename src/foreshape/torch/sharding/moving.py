@@ -49,7 +49,7 @@ class Ranks:
         return torch.zeros_like(piece) if any(self.coordinates[axis] for axis in mesh_axes) else piece
 
     def move(self, piece: torch.Tensor, shape: Sequence[int], hop: Hop) -> torch.Tensor:
-        """One `redistribute`, among the ranks along one mesh axis. Blocks become an axis of their own for it."""
+        """One `redistribute`, among the ranks along one mesh axis. Blocks become an axis of their own."""
         axis, line = hop.mesh_axis, self._lines[hop.mesh_axis]
         old, new = hop.before[axis], hop.after[axis]
         around = with_placement(hop.before, axis, WHOLE)

@@ -36,6 +36,11 @@ def in_numbers(given: Any, sizes: Mapping[str, int]) -> Any:
     return found
 
 
+def with_strides(x: torch.Tensor, strides: Sequence[int] | None) -> torch.Tensor:
+    """A copy in memory of its own. None is row-major."""
+    return (x.new_empty_strided(x.shape, strides) if strides else x.new_empty(x.shape)).copy_(x)
+
+
 def run_call(
     call: AtenCall,
     inputs: Sequence[Any],
