@@ -143,9 +143,11 @@ def _known_values():
     view = small[1:]
     small += 1
     return [
-        bool(mask.all()), positions.max().item(), mask.sum(-1).tolist(), torch.randn(4, 100)[mask.bool()].shape,
+        bool(mask.all()), positions.max().item(), mask.sum(-1).tolist(),
+        torch.randn(4, 100)[mask.bool()].shape,
         mask.nonzero().shape, view.tolist(), torch.equal(mask, mask.clone()), 59 in positions[1],
-        [round(each.item(), 3) for each in torch.linspace(0, 1, 4)], small.numpy().tolist(), f"{small[0]:03d}",
+        [round(each.item(), 3) for each in torch.linspace(0, 1, 4)], small.numpy().tolist(),
+        f"{small[0]:03d}", torch.tensor([small[0], small[2]]).tolist(),
         [each.shape for each in torch.arange(9).tensor_split(torch.tensor([2, 7]))], small.unique().shape,
         torch.ones(3, 2).repeat_interleave(small, 0).shape, torch.ones_like(torch.randn(99)).sum().item(),
     ]  # fmt: skip
@@ -235,12 +237,16 @@ def test_real_modules_and_global_state_are_left_as_they_were(fails):
     )
     with pytest.raises(KeyError) if fails else torch.enable_grad(), dry_run():
         torch.manual_seed(5)
+        gradient += 1
         model.norm.double().float().cuda().cpu()
         model(torch.randn(4, 3)).sum().backward()
         assert model.lazy.weight.grad.shape == (2, 3)
         optimizer.step()
         optimizer.zero_grad()
         model.eval().requires_grad_(False)
+        torch.set_default_device("cuda")
+        torch.set_default_dtype(torch.float64)
+        torch.set_grad_enabled(False)
         if fails:
             raise KeyError
     torch.testing.assert_close(model.norm.state_dict(), weights, rtol=0, atol=0)
@@ -257,7 +263,7 @@ def test_real_modules_and_global_state_are_left_as_they_were(fails):
     assert not optimizer.state
     assert dict(vars(nn.Module)) == methods
     assert torch.equal(torch.get_rng_state(), seed)
-    assert type(model(torch.ones(4, 3))) is torch.Tensor
+    assert model(torch.ones(4, 3)).requires_grad
     assert model.lazy.weight.shape == (2, 3)
 
 
@@ -314,6 +320,19 @@ def test_a_scaled_mixed_precision_step_runs():
         scaler.update()
     assert (y.dtype, model.weight.grad.dtype) == (torch.bfloat16, torch.float32)
     assert sum(node.inputs == ["weight"] for node in run.result.inference.graph.nodes) == 1
+
+
+def test_loaders_checks_and_compiled_code_do_not_stop_it():
+    def code(x):
+        return x + 1
+
+    samples, graphs = torch.utils.data.TensorDataset(torch.ones(10, 3)), []
+    with dry_run():
+        (batch,) = next(iter(torch.utils.data.DataLoader(samples, 4, shuffle=True)))
+        drawn = torch.distributions.Normal(batch * torch.randn(3), 1.0).sample()
+        assert torch.compile(code, backend="eager")(drawn).shape == (4, 3)
+    torch.compile(code, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
+    assert len(graphs) == 1
 
 
 def test_a_table_cached_in_a_dry_run_still_serves_real_code():

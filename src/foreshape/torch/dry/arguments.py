@@ -18,7 +18,12 @@ _MAX_DEPTH: Final = 6  # of objects inside objects, such as the layers of a cach
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    if isinstance(function, type):
+        raise UsageError(f"{function.__name__} is a class; give an instance of it")
+    try:
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except ValueError:  # it is written in C++
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 def positional_names(function: Callable[..., Any]) -> list[str]:

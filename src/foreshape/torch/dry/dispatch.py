@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from foreshape.dims import substitute
+from foreshape.dims import AnyOf, Comparison, substitute
 from foreshape.engine.settling import Settler
 from foreshape.errors import ShapeError, Undecided
 from foreshape.graph import Call
@@ -58,7 +58,7 @@ class Dispatcher(TorchDispatchMode):
         with _functions_off():
             if func is _DETACH and type(x := recorder.twin(args[0])) is DryTensor:
                 return dry_tensor(x._form, x._index, x._memory)
-            key: list[Any] = [func, torch.get_default_dtype()]
+            key: list[Any] = [id(func), torch.get_default_dtype()]  # an answer keeps its operator alive
             tensors: list[DryTensor] = []
             if func is _LIFT and type(args[0]) is not DryTensor:
                 return recorder.constant(args[0])
@@ -142,7 +142,7 @@ class Dispatcher(TorchDispatchMode):
                 self._recorder.run.node = node
                 return infer_aten(func, *given)
             except Undecided as error:
-                if getattr(error, "condition", None) is None:
+                if not isinstance(error.condition, Comparison | AnyOf):
                     raise
                 self._reader.guards.branch(error.condition)
 
@@ -181,9 +181,11 @@ class Dispatcher(TorchDispatchMode):
 @lru_cache(4096)
 def _is_composite(func: OpOverload) -> bool:
     """One of these arrives whole where autograd is off, as in inference mode."""
-    has = torch._C._dispatch_has_kernel_for_dispatch_key
-    return torch._C._dispatch_has_kernel(func.name()) and (
-        has(func.name(), _COMPOSITE) and not has(func.name(), torch._C.DispatchKey.CPU)
+    name, has = func._name, torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has(name, _COMPOSITE)
+        and not has(name, torch._C.DispatchKey.CPU)
     )
 
 

@@ -2,10 +2,11 @@
 
 import os
 import sys
-from functools import reduce
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from runpy import run_path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def build(reference: str) -> tuple[Any, Any]:
         raise
     except Exception as error:
         line = Line(*raising_line(error))
-        at = f", at {line}" if Path(line.file).is_file() and "click" not in Path(line.file).parts else ""
+        at = f", at {line}" if line.file else ""
         raise UsageError(f"cannot build {reference}: {type(error).__name__}: {error}{at}") from error
     finally:
         sys.path.remove(folder)
@@ -41,10 +42,8 @@ def build(reference: str) -> tuple[Any, Any]:
 
 
 def _find(home: str, name: str) -> Any:
-    first, *rest = name.split(".")
-    names = run_path(home) if home.endswith(".py") else vars(import_module(home))
-    if first not in names and not home.endswith(".py"):
-        return reduce(getattr, name.split("."), import_module(home))
-    if first not in names:
-        raise UsageError(f"{home} defines no {first!r}")
-    return reduce(getattr, rest, names[first])
+    module = SimpleNamespace(**run_path(home)) if home.endswith(".py") else import_module(home)
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        raise UsageError(f"{home} has no attribute {name!r}") from None

@@ -25,8 +25,6 @@ from foreshape.torch.dry.reading import Reader
 from foreshape.torch.dry.recipes import Recipe, recipe_of
 from foreshape.torch.dry.recording import Recorder
 from foreshape.torch.dry.retrying import retry_for
-from foreshape.torch.dry.sites import user_line
-from foreshape.torch.dry.tape import Site
 from foreshape.torch.dry.tensors import DryTensor
 
 _is_grad_enabled: Final = torch.is_grad_enabled
@@ -35,10 +33,8 @@ _dispatch_modes: Final = torch._C._len_torch_dispatch_stack
 _function_modes: Final = torch._C._len_torch_function_stack
 _default_dtype: Final = torch.get_default_dtype
 _may_use_flash: Final = torch._C._get_flash_sdp_enabled
-_new_tuple: Final = tuple.__new__
 _MEMORY: Final = attrgetter("_memory")
 _NEEDS_GRAD: Final = attrgetter("requires_grad")
-_graph_task: Final = torch._C._current_graph_task_id
 
 
 class Functions(TorchFunctionMode):
@@ -64,12 +60,7 @@ class Functions(TorchFunctionMode):
                 indices = [each._index for each in tensors]
                 key += *map(owners.index, owners), *map(indices.index, indices)
         if recipe := self._recipes.get(frozen := tuple(key)) or self._recipes.recall(frozen):
-            site = (
-                _new_tuple(Site, (tape.layer, user_line(), False, False))
-                if _graph_task() < 0
-                else recorder.site()
-            )
-            return recipe.replay(tape, tensors, site)
+            return recipe.replay(tape, tensors, recorder.site())
         first, done, surprises = len(tape.types), len(tape.steps), self.dispatcher.surprises
         result = self._call(func, types, args, kwargs or {})
         repeats = key[0] is not UNIQUE and surprises == self.dispatcher.surprises and _is_pure(func, kwargs)
@@ -78,16 +69,16 @@ class Functions(TorchFunctionMode):
         return result
 
     def _call(self, func: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        args = self._twinned(args)
+        given, args = args, self._twinned(args)
         if kwargs or _function_modes():
             kwargs = dict(zip(kwargs, self._twinned(tuple(kwargs.values()))))
             device = kwargs.get("device")
-            if device is None and func in _device._device_constructors():  # type: ignore[no-untyped-call]
+            if device is None and func in _device._device_constructors():
                 device = _device.CURRENT_DEVICE
             if device is not None:
                 kwargs["device"] = stand_in(device)
         is_plain = type(func) is not FunctionType or not _calls_others(func)
-        if is_plain and torch.is_autocast_enabled("cuda"):
+        if is_plain and _is_autocasting() and torch.is_autocast_enabled("cuda"):
             args, kwargs = self.autocast.convert(getattr(func, "__name__", ""), args, kwargs)
         if (override := OVERRIDES.get(func)) and (
             found := override(self, *args, **kwargs)
@@ -95,9 +86,10 @@ class Functions(TorchFunctionMode):
             return found
         try:
             if not is_plain:  # so that the calls inside it come here too
-                with self:  # type: ignore[no-untyped-call]
-                    return redispatch_function(func, types, args, kwargs)
-            return func(*args, **kwargs)
+                with self:
+                    return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+            result = func(*args, **kwargs)
+            return given[0] if given and result is args[0] else result  # `real += 1` keeps its name real
         except RuntimeError as error:
             retry = retry_for(error) if is_plain else None
             if retry is None:

@@ -137,12 +137,12 @@ class TapeGraph(DryGraph):
         return Memory(storages, releases)
 
     @cached_property
-    def roles(self) -> dict[str, str]:
+    def roles(self) -> dict[str, str]:  # type: ignore[override]
         roles, owners = self._tape.roles, self._tape.owners
         return {name: roles[owners[index]] for index, name in self._names.items() if owners[index] in roles}
 
     @cached_property
-    def tensors(self) -> dict[str, Callable[[], Any]]:
+    def tensors(self) -> dict[str, Callable[[], Any]]:  # type: ignore[override]
         load = self._tape.data_of
         return {name: partial(load, index) for index, name in self._names.items() if name in self.constants}
 

@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 
 import torch
 from torch.nn import Module
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
 from foreshape.torch.dry.lazy import LazyWeights
 from foreshape.torch.dry.recording import Recorder
@@ -45,7 +45,7 @@ class Modules:
         """Call it before the change."""
         if not self._tape.layers:
             self.built_by = len(self._tape.steps)
-        if id(module.__dict__.get("_modules")) not in self._saved and id(module) not in self._new:
+        if id(module) not in self._new and id(module.__dict__.get("_modules")) not in self._saved:
             self._save(module.__dict__, *module.__dict__.values())
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -117,7 +117,7 @@ class Modules:
                 self._note_weight(module, attribute, tensor, True)
             for attribute, tensor in module._buffers.items():
                 self._note_weight(module, attribute, tensor, False)
-            pending += reversed(module._modules.values())  # type: ignore[arg-type]
+            pending += reversed(module._modules.values())
 
     def materialize(self, weight: Any, *args: Any, **kwargs: Any) -> None:
         self.lazy.materialize(weight, *args, **kwargs)

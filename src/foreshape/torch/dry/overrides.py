@@ -5,6 +5,7 @@ Each takes the function mode and then the function's own arguments, with twins f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
@@ -104,7 +105,7 @@ def _check(mode: Functions, x: DryTensor) -> Any:
 
 @_overrides(torch.ops.higher_order.cond)
 def _cond(mode: Functions, test: DryTensor, then: Any, otherwise: Any, operands: Any) -> Any:
-    with mode:  # type: ignore[no-untyped-call]
+    with mode:
         return (then if test else otherwise)(*operands)
 
 
@@ -119,7 +120,7 @@ def _attention(_: Functions, query: DryTensor, *args: Any, **kwargs: Any) -> Any
     """A GPU's fused kernels do dropout with no more memory, and the CPU's stands in for them."""
     if not query.is_cuda:
         return NotImplemented
-    named = dict(zip(("key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
+    named: Any = dict(zip(("key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
     return torch.nn.functional.scaled_dot_product_attention(query, **named | {"dropout_p": 0.0})
 
 
@@ -133,7 +134,7 @@ def _upsampling(name: str) -> None:
         if not is_vector or (size is None) == (rest[-1] is None) or isinstance(rest[-1], float):
             return NotImplemented
         *flags, scales = rest
-        size = size or [torch.sym_int(each * scale) for each, scale in zip(x.shape[2:], scales)]
+        size = size or [math.trunc(each * scale) for each, scale in zip(x.shape[2:], scales)]
         return overload(x, size, *flags, *scales or ())
 
 
@@ -156,7 +157,8 @@ def _from_data(function: Callable[..., torch.Tensor]) -> None:
         template = args[0] if function is _Tensor.new_tensor else None
         device = kwargs.pop("device", None) or (None if template is None else stand_in(template.device))
         if isinstance(args and args[-1], list | tuple) and DryTensor in map(type, tree_leaves(args[-1])):
-            args = (*args[:-1], _stacked(args[-1]))
+            dtype = kwargs.get("dtype") or (None if template is None else template.dtype)
+            return _stacked(args[-1]).to(device, dtype).requires_grad_(kwargs.get("requires_grad", False))
         if device is None or any(isinstance(each, torch.Tensor) for each in args[template is not None :]):
             return function(*args, **kwargs, device=device)
         requires_grad = kwargs.pop("requires_grad", False)

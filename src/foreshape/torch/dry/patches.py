@@ -3,6 +3,7 @@ for a thread that is in none."""
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from typing import Any, Final, NamedTuple
 
 import torch
 from torch.nn import Module
-from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, UninitializedTensorMixin
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.optim.optimizer import (
     Optimizer,
     _foreach_supported_types,
@@ -40,6 +41,7 @@ _Patch = Callable[..., Any]  # takes the Active run, the original, its positiona
 _ACTIVE: Final[ContextVar[Active | None]] = ContextVar("foreshape_dry_run", default=None)
 _LOCK: Final = threading.Lock()
 _UNDO: Final = ExitStack()
+_PATIENCE: Final = 20  # the tape only grows, so a full collection would scan all of PyTorch in vain
 _runs = 0
 
 
@@ -122,7 +124,7 @@ _PATCHES: Final[list[tuple[Any, str, _Patch]]] = [
     *[(Module, name, _change) for name in ("register_forward_hook", "register_forward_pre_hook")],
     (torch.autograd.Function, "apply", _apply),
     (torch.autograd, "_engine_run_backward", _backward),
-    (UninitializedTensorMixin, "materialize", _materialize),
+    (UninitializedParameter.__bases__[0], "materialize", _materialize),
     (UninitializedParameter, "__new__", _for_real),
     (UninitializedBuffer, "__new__", _for_real),
     (torch, "clear_autocast_cache", _leave_autocast),
@@ -166,6 +168,9 @@ def patched(run: Active) -> Iterator[None]:
             _UNDO.enter_context(register_optimizer_step_post_hook(_after_step))
             _foreach_supported_types.append(DryTensor)  # optimisers take whole lists at once on a GPU
             _UNDO.callback(_foreach_supported_types.remove, DryTensor)
+            young, middle, old = gc.get_threshold()
+            _UNDO.callback(gc.set_threshold, young, middle, old)
+            gc.set_threshold(young, middle, old * _PATIENCE)
             if "torch._dynamo" in sys.modules:
                 _stay_eager()
             for each in _PATCHES:

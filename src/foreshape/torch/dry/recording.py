@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, Final
 
 import torch
@@ -25,6 +26,8 @@ from foreshape.types.tensor import is_ordinary
 
 _graph_task: Final = torch._C._current_graph_task_id
 _next_autograd_node: Final = torch._C._autograd._get_sequence_nr
+_new_tuple: Final = tuple.__new__
+_INDEX: Final = attrgetter("_index")
 _SECRET: Final = Source(None)
 _DISPATCH_DISABLED: Final = torch._C._disabled_torch_dispatch_impl
 
@@ -34,16 +37,23 @@ class Recorder:
         self.tape, self.run = tape, run
         self._twins: dict[int, tuple[torch.Tensor, DryTensor]] = {}  # by id; the first keeps that in use
         self._storages: dict[object, Storage] = {}  # of the twins
+        self._site = Site(None, ("", 0))  # the latest
         self._origins: dict[int, Site] = {}  # of autograd's nodes, by their numbers
 
     def site(self) -> Site:
-        if _graph_task() < 0 or (self.tape.layer is not None and torch.is_grad_enabled()):
-            site = Site(self.tape.layer, user_line(), _graph_task() >= 0)
+        """Steps share these where they can, since every object on the tape costs the collector time."""
+        layer, is_backward = self.tape.layer, _graph_task() >= 0
+        if is_backward and (layer is None or not torch.is_grad_enabled()):  # or else a checkpoint runs again
+            node = torch._C._current_autograd_node()
+            layer, line, *_ = (node and self._origins.get(node._sequence_nr())) or (None, user_line())
+        else:
+            line = user_line()
+        site = self._site
+        if site[0] is not layer or site[1] != line or site[2] is not is_backward:
+            site = self._site = _new_tuple(Site, (layer, line, is_backward, False))
+        if not is_backward or torch.is_grad_enabled():
             self._origins.setdefault(_next_autograd_node() - 1, site)
-            return site
-        node = torch._C._current_autograd_node()
-        origin = node and self._origins.get(node._sequence_nr())
-        return Site(origin.layer, origin.line, True) if origin else Site(None, user_line(), True)
+        return site
 
     def here(self) -> DryNode:
         return DryNode(PYTHON, (), (), self.site())
@@ -94,7 +104,7 @@ class Recorder:
             owners = tape.writes[len(tape.steps)] = [tensors[i]._memory.owner for i in answer.written]
             for owner in owners:
                 tape.forget(owner)
-        tape.steps.append((answer.call, [each._index for each in tensors], index, site))
+        tape.steps.append((answer.call, (*map(_INDEX, tensors),), index, site))
         made = []
         for held, form, source, is_source in answer.outputs:
             memory = Storage(tape, index) if source is None else tensors[source]._memory

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils import _device
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from foreshape.dims import Run
@@ -52,8 +53,7 @@ class DryRun:
         functions = Functions(recorder, self.reader, dispatcher)
         with ExitStack() as exits:
             exits.enter_context(_apart_from_other_dry_runs())
-            exits.callback(torch.set_rng_state, torch.get_rng_state())
-            exits.callback(torch.clear_autocast_cache)
+            exits.enter_context(_settings_kept())
             exits.callback(self.modules.restore)
             exits.enter_context(recorder.run)
             exits.callback(GUARDS.reset, GUARDS.set(self.reader.guards))
@@ -121,6 +121,20 @@ def dry_run(*, values: Mapping[str, Any] | None = None) -> DryRun:
     by line: `{"train.py:42": 0.0}`.
     """
     return DryRun(values)
+
+
+@contextmanager
+def _settings_kept() -> Iterator[None]:
+    seed, dtype, device = torch.get_rng_state(), torch.get_default_dtype(), _device.CURRENT_DEVICE
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.set_rng_state(seed)
+        torch.set_default_dtype(dtype)
+        torch.clear_autocast_cache()
+        if device != _device.CURRENT_DEVICE:
+            torch.set_default_device(device)
 
 
 @contextmanager

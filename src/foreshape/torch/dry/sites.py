@@ -13,6 +13,7 @@ import torch
 import foreshape
 
 _LIBRARIES: Final = tuple(f"{Path(each.__file__ or '').parent}{os.sep}" for each in (torch, foreshape))
+_PYTHON: Final = (f"{Path(os.__file__).parent}{os.sep}", "<frozen ")
 
 
 class Line(NamedTuple):
@@ -34,11 +35,11 @@ class Line(NamedTuple):
 
 @lru_cache(4096)
 def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or file.endswith(("contextlib.py", f"{os.sep}copy.py"))
+    return file.startswith(_LIBRARIES) or (file.startswith(_PYTHON) and "-packages" not in file)
 
 
 def user_line() -> tuple[str, int]:
-    """The innermost line on the stack that is neither PyTorch's nor ours. It is a Line, made cheaply."""
+    """The innermost line on the stack that is not Python's, PyTorch's or ours: a Line, made cheaply."""
     frame: Any = sys._getframe(2)
     while frame is not None:
         file = frame.f_code.co_filename
@@ -50,7 +51,7 @@ def user_line() -> tuple[str, int]:
 
 def raising_line(error: BaseException) -> tuple[str, int]:
     """The same, of the stack that an error came up through."""
-    found, trace = user_line(), error.__traceback__
+    found, trace = ("", 0), error.__traceback__
     while trace is not None:
         if not _is_library(trace.tb_frame.f_code.co_filename):
             found = trace.tb_frame.f_code.co_filename, trace.tb_lineno

@@ -35,11 +35,11 @@ def require_supported_torch() -> None:
 def to_torch(value: Any) -> Any:
     """A size, a condition or a Real as PyTorch code takes it. Anything else stays as it is."""
     if type(value) is Expr:
-        return torch.SymInt(IntNode(value))
+        return torch.SymInt(IntNode(value))  # type: ignore[no-untyped-call]
     if type(value) is Comparison or type(value) is AnyOf:
-        return torch.SymBool(BoolNode(value))
+        return torch.SymBool(BoolNode(value))  # type: ignore[no-untyped-call]
     if type(value) is Real:
-        return torch.SymFloat(FloatNode(value, lambda: current_guards().pin_real(value)))
+        return torch.SymFloat(FloatNode(value, lambda: current_guards().pin_real(value)))  # type: ignore[no-untyped-call]
     return value
 
 

@@ -72,13 +72,13 @@ class DryTensor(torch.Tensor):
     def get_device(self) -> int:
         return -1 if self._form.device.index is None else self._form.device.index
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self._form.shape if dim is None else self._form.shape[dim]
 
     def dim(self) -> int:
         return len(self._form.shape)
 
-    ndim = property(dim)  # type: ignore[assignment]
+    ndim = property(dim)
 
     def become(self, other: DryTensor) -> None:
         """What `self.data = other` does."""
@@ -94,7 +94,7 @@ class DryTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: object) -> Any:
         raise UsageError(f"{self} holds no data, so it cannot be saved")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         held = self._memory.tape.types[self._index]
         return f"DryTensor({held}{f', device={held.device!r}' if held.device else ''})"
 
@@ -109,7 +109,7 @@ class DryTensor(torch.Tensor):
 
         def real(tensor: DryTensor) -> torch.Tensor:
             data = None if func._schema.is_mutable else tensor._memory.tape.data_of(tensor._index)
-            if data is None:
+            if not isinstance(data, torch.Tensor):
                 raise UsageError(f"{tensor} holds no data; use it inside `with dry_run():`, or in `fs.infer`")
             return data
 
