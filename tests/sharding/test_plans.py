@@ -61,6 +61,7 @@ def test_heads_stay_split_through_reshapes_and_the_cache():
     plan = fs.infer(DECODER).shard({"tp": 2}, splits)
     assert str(plan.piece("weights")) == "float32[batch, 1, seq, past + seq]"
     assert [(each.kind, str(each.bytes)) for each in plan.collectives] == [("all-gather", "64*batch*seq")]
+    assert plan.memory().weight_bytes == fs.infer(DECODER).cost().weight_bytes - 4 * 16 * 24
 
 
 def test_a_reshape_that_would_cut_a_head_in_two_gathers(model_of):

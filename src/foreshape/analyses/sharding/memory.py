@@ -41,7 +41,8 @@ def memory_of(
     positions = {_identity(node): i for i, node in reversed([*enumerate(schedule.nodes)])}
     copy_under: dict[str, str] = {}  # of each tensor that views a delivered copy
     for node, step in steps.items():
-        position = positions[_identity(node)]
+        if (position := positions.get(_identity(node))) is None:  # what it makes counts as a weight
+            continue
         for index, (name, layout) in enumerate(zip(node.inputs, step.choice.inputs)):
             hops = step.before[index].route.hops if index in step.before else ()
             sent = [buffer(name, hop.after, position) for hop in hops if hop.times]
