@@ -1,8 +1,9 @@
 """One small model for each kind of fault that long runs of the fuzzer found, held against onnxruntime."""
 
+import numpy as np
 import pytest
 from support.fuzzing.trial import Outcome, case_of, try_seed
-from support.verified import verified
+from support.verified import parse, verified
 
 import foreshape as fs
 
@@ -54,6 +55,38 @@ def test_a_kernel_may_not_be_empty_under_same_padding():
     assert list(map(str, (each.condition for each in verified(text, sizes=(1, 2)).requirements))) == [
         "k >= 1"
     ]
+
+
+@pytest.mark.parametrize(("dtype", "element"), [("int64", 2**40), ("int64", 2**62), ("int32", 2**30)])
+@pytest.mark.parametrize("operator", ["ReduceProd", "ReduceSum"])
+def test_a_reduction_that_overflows_is_not_taken_to_wrap(operator, dtype, element):
+    table = ", ".join([str(element + 1)] * 3)
+    text = f"(float[n] x) => ({dtype}[] y) <{dtype}[3] table = {{{table}}}> {{ y = {operator} (table) }}"
+    assert verified(text)["y"].shape == (1,)
+
+
+def test_verify_sees_a_loop_of_no_turns_whose_count_was_named_inside_a_function():
+    text = """(float[n] x, int64[1] k) => (float[] all) <bool yes = {1}> {
+        turns = local.Clipped (k)
+        all = Loop (turns, yes) <
+            body = turn (int64 i, bool going) => (bool goes_on, float[] item) {
+                goes_on = Identity (going)
+                item = Neg (x)
+            }
+        >
+    }
+    <domain: "local", opset_import: ["" : 21]> Clipped (v) => (w) {
+        zero = Constant <value_ints = [0]> ()
+        three = Constant <value_ints = [3]> ()
+        mixed = BitwiseOr (v, zero)
+        low = Min (mixed, three)
+        blank = ConstantOfShape (three)
+        part = Slice (blank, zero, low)
+        w = Size (part)
+    }"""
+    (trial,) = fs.verify(parse(text), feeds={"x": np.ones(2, np.float32), "k": np.array([0])}).trials
+    assert trial.passed
+    assert trial.outside
 
 
 @pytest.mark.parametrize("seed", [311709, 1027989, 1036303])

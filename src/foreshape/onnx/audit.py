@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
-from foreshape.dims import Condition, Dim, Expr, substitute, substitute_in
+from foreshape.dims import Condition, Dim, Expr, Facts, equal, substitute, substitute_in
 from foreshape.types import UNKNOWN_DTYPE, Element, Map, Optional, Real, Sequence, Tensor, Type
 
 Definition: TypeAlias = Callable[[Mapping[str, int]], Dim | None]
@@ -52,6 +52,7 @@ class Audit:
         self._definitions = definitions or {}
         self._numbers: list[_Number] = []
         self._witnesses: dict[str, _Number] = {}
+        self._opaque: dict[Dim, _Number] = {}  # formulas in names that no tensor shows
         self._evaluated: dict[Expr, Dim | None] = {}
 
     def hold(self, name: str, claim: Type, real: Any) -> None:
@@ -120,11 +121,10 @@ class Audit:
         """Find what each name stands for, and compare every number."""
         while self._define() or self._learn(skipped=self._definitions) or self._learn(skipped=()):
             self._evaluated.clear()
-        opaque: dict[Dim, _Number] = {}  # formulas in names that no tensor shows
         for number in self._numbers:
             expected = self._value_of(number.said)
             if isinstance(expected, Expr):
-                first = opaque.setdefault(expected, number)
+                first = self._opaque.setdefault(expected, number)
                 if first.real != number.real:
                     self._refute_number(number, first.real, [first])
             elif expected is None or not _agree(expected, number):
@@ -138,6 +138,13 @@ class Audit:
     def breaks(self, condition: bool | Condition) -> bool:
         """Whether it is surely false in this run."""
         return substitute_in(condition, self.known) is False
+
+    def rules_out(self, condition: bool | Condition) -> bool:
+        """Like `breaks`, but it reasons about the names that show only within formulas too."""
+        facts = Facts()
+        for formula, number in self._opaque.items():
+            facts.learn(equal(formula, int(number.real)))
+        return facts.decide(substitute_in(condition, self.known)) is False
 
     def _refute_number(self, number: _Number, expected: object, witnesses: list[_Number]) -> None:
         said = f"{_spelled(number.said)}" + (f" = {expected}" if isinstance(number.said, Expr | Real) else "")

@@ -150,7 +150,7 @@ def hold_inference(
 
 def _broken_assumptions(inference: Inference, audit: Audit) -> list[Assumption]:
     assumptions = inference.run.assumptions.values()
-    return [each for each in assumptions if each.condition is not None and audit.breaks(each.condition)]
+    return [each for each in assumptions if each.condition is not None and audit.rules_out(each.condition)]
 
 
 def audit_inference(

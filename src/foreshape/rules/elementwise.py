@@ -23,10 +23,11 @@ def broadcast_axes(*ranks: int) -> AxisMap:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    distinct = [shape for shape in dict.fromkeys(shapes) if shape]
-    if len(distinct) < 2:
-        return distinct[0] if distinct else ()
-    return broadcast_axes(*map(len, distinct)).apply(*distinct)[0]
+    longest = max(shapes, key=len, default=())
+    for shape in shapes:
+        if shape and shape != longest[-len(shape) :]:
+            return broadcast_axes(*map(len, shapes)).apply(*shapes)[0]
+    return longest
 
 
 def require_stretches(shape: Shape, target: Shape, what: str) -> None:
@@ -43,12 +44,14 @@ def elementwise(dtype: str, operands: Sequence[Tensor], compute: Compute | None 
     shape = broadcast_shapes(*[operand.dims for operand in operands])
     if compute is None:
         return Tensor(dtype, shape)
+    is_valued = True
     for operand in operands:
         if operand.value is None:
-            break
-    else:
-        if carried_count(shape) is not None:
-            return computed(dtype, shape, map(compute, *[stretched(operand, shape) for operand in operands]))
+            if operand.span is None:
+                return Tensor(dtype, shape)
+            is_valued = False
+    if is_valued and carried_count(shape) is not None:
+        return computed(dtype, shape, map(compute, *[stretched(operand, shape) for operand in operands]))
     if all(operand.value or operand.span for operand in operands):
         return _from_spans(dtype, shape, operands, compute)
     return Tensor(dtype, shape)

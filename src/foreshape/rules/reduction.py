@@ -38,7 +38,8 @@ def reduce(x: Tensor, axes: Iterable[int] | None, keep: bool, combine: Compute |
     count = product(x.dims[axis] for axis in reduced)
     each = uniform(x)
     if combine is elements.add and each is not None:
-        return filled(x.dtype, shape, elements.fit(elements.multiply(each, count), x.dtype))
+        total = _unless_overflowing(elements.multiply(each, count), x.dtype)
+        return filled(x.dtype, shape, elements.fit(total, x.dtype))
     if selects and (each is not None or len(reduced) == rank) and proves(at_least(count, 1)):
         return filled(x.dtype, shape, x.span[combine is elements.maximum])
     return Tensor(x.dtype, shape)
@@ -50,11 +51,20 @@ def _combine_elements(x: Tensor, reduced: frozenset[int], shape: Shape, combine:
     steps = steps_of(sizes)
     flat = strided(x.elements, [sizes[axis] for axis in order], [steps[axis] for axis in order])
     run = prod(sizes[axis] for axis in reduced)
-    return computed(x.dtype, shape, [_fold(flat[i : i + run], combine) for i in range(0, len(flat), run)])
+    totals = [_fold(flat[i : i + run], combine, x.dtype) for i in range(0, len(flat), run)]
+    return computed(x.dtype, shape, totals)
 
 
-def _fold(items: list[Element], combine: Compute) -> Element | None:
+def _fold(items: list[Element], combine: Compute, dtype: str) -> Element | None:
     total: Element | None = items[0]
     for item in items[1:]:
         total = None if total is None else combine(total, item)
+        if combine in (elements.add, elements.multiply):
+            total = _unless_overflowing(total, dtype)
     return total
+
+
+def _unless_overflowing(total: Element | None, dtype: str) -> Element | None:
+    """Kernels differ there: some wrap, and some go through a float and saturate."""
+    overflows = isinstance(total, int) and (abs(total) >= 1 << 53 or elements.fit(total, dtype) != total)
+    return None if overflows else total
