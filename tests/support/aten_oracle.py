@@ -34,7 +34,8 @@ class Observed(NamedTuple):
     result: Any  # as types, or the exception
 
     def __str__(self):
-        return f"{self.overload}{self.args} {self.kwargs or ''} -> {str(self.result)[:150]}"
+        args, kwargs = each_type(lambda x: (x, x.strides) if x.strides else x, (self.args, self.kwargs))
+        return f"{self.overload}{args} {kwargs or ''} -> {str(self.result)[:150]}"
 
 
 def type_of(tensor):
