@@ -1,7 +1,9 @@
 """Formulas read as a person would write them, and questions get the answers that a person would give."""
 
 import copy
+import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -100,3 +102,16 @@ def test_equal_forms_are_one_object_across_threads_and_copies():
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(lambda _: list(map(dims.parse_dim, texts)), range(4))
     assert all(each == first for each in [*others, copy.deepcopy(first), pickle.loads(pickle.dumps(first))])
+
+
+def test_a_formula_that_nothing_holds_is_freed():
+    size = dims.symbol("held_by_nothing")
+    alive = weakref.ref(size.atom)
+    assert str((size + 1) // 2) == "(held_by_nothing + 1) // 2"
+    del size
+    for module in (dims.expr, dims.division, dims.printing, dims.conditions):
+        for each in vars(module).values():
+            getattr(each, "cache_clear", lambda: None)()
+    while gc.collect():
+        pass
+    assert alive() is None

@@ -106,6 +106,9 @@ def any_of(*truths: bool | Condition) -> bool | Condition:
         if truth is not False:
             options.update(dict.fromkeys(truth.options if isinstance(truth, AnyOf) else [truth]))
     if len(options) > 1:
+        for relation, expr in options:  # a size is 0, or else at least 1
+            if relation == ZERO and expr.is_natural and at_least(expr, 1) in options:
+                return True
         return AnyOf(tuple(options))
     return next(iter(options), False)
 

@@ -5,7 +5,7 @@ Equal forms are one object, so `==` compares forms. Equal forms mean equal value
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, Final, TypeAlias
@@ -59,7 +59,8 @@ class Expr:
     """A sum of terms and a constant. There is always a term: constants collapse to int."""
 
     __slots__ = (
-        "__weakref__", "_key", "_symbols", "atom", "constant", "is_natural", "is_plain", "is_steady", "terms",
+        "__weakref__", "_is_rising", "_key", "_sum_of", "_symbols", "atom", "constant", "is_natural",
+        "is_plain", "is_steady", "terms",
     )  # fmt: skip
 
     terms: Terms
@@ -68,6 +69,8 @@ class Expr:
     is_plain: bool  # every atom is a symbol
     is_natural: bool  # its form alone shows that it is never negative
     is_steady: bool  # every atom is
+    _is_rising: bool  # no term is ever negative
+    _sum_of: Hashable  # its terms, as a key
     _key: str | None
     _symbols: frozenset[Atom] | None
 
@@ -171,7 +174,7 @@ def atom(kind: str, args: tuple[Dim, ...] = (), name: str = "") -> Atom:
         new.key = name if kind == SIZE else f"{name}?" if kind == UNKNOWN else f"{name}!"
         new.symbols, new.is_natural = frozenset((new,)), kind != VALUE
         new.is_steady = True
-    new.expr = _intern({(new,): 1}, 0)
+    new.expr = _formula_of(new)
     return _ATOMS.add(identity, new)
 
 
@@ -201,25 +204,46 @@ def from_terms(terms: Terms, constant: int = 0) -> Dim:
     return _intern(terms, constant) if terms else constant
 
 
-def _intern(terms: Terms, constant: int) -> Expr:
-    identity = (frozenset(terms.items()) if len(terms) > 1 else next(iter(terms.items())), constant)
-    found = _EXPRS.get(identity)
+def _intern(terms: Terms, constant: int, like: Expr | None = None) -> Expr:
+    """`like` is a formula with these very terms, which spares most of the work."""
+    if len(terms) > 1:
+        sum_of: Hashable = frozenset(terms.items()) if like is None else like._sum_of
+    else:
+        ((monomial, factor),) = terms.items()
+        if not constant and factor == len(monomial) == 1:
+            return monomial[0].expr  # in the table, its key would keep the atom alive for ever
+        sum_of = monomial, factor
+    found = _EXPRS.get((sum_of, constant))
     if found is not None:
         return found
     new = Expr()
-    new.atom = new._key = new._symbols = None
-    new.terms = dict(sorted(terms.items(), key=_term_order)) if len(terms) > 1 else terms
-    new.constant = int(constant)
-    is_plain, is_steady, is_natural = True, True, constant >= 0
+    new.atom, new.constant, new._sum_of, new._key = None, int(constant), sum_of, None
+    if like is None:
+        _describe(new, dict(sorted(terms.items(), key=_term_order)) if len(terms) > 1 else terms)
+    else:
+        new.terms, new._symbols, new._is_rising = terms, like._symbols, like._is_rising
+        new.is_plain, new.is_steady = like.is_plain, like.is_steady
+    new.is_natural = new._is_rising and constant >= 0
+    return _EXPRS.add((sum_of, constant), new)
+
+
+def _describe(new: Expr, terms: Terms) -> None:
+    new.terms, new._symbols = terms, None
+    new.is_plain = new.is_steady = new._is_rising = True
     for monomial, factor in terms.items():
         for each in monomial:
             if each.args:
-                is_plain, is_steady = False, is_steady and each.is_steady
-            is_natural = is_natural and factor > 0 and each.is_natural
-    new.is_plain, new.is_steady, new.is_natural = is_plain, is_steady, is_natural
-    if factor == 1 and not constant and len(terms) == len(monomial) == 1:
-        new.atom = each
-    return _EXPRS.add(identity, new)
+                new.is_plain, new.is_steady = False, new.is_steady and each.is_steady
+            if factor < 0 or not each.is_natural:
+                new._is_rising = False
+
+
+def _formula_of(whole: Atom) -> Expr:
+    new = Expr()
+    _describe(new, {(whole,): 1})
+    new.atom, new.constant, new._sum_of, new._key, new._symbols = whole, 0, None, whole.key, whole.symbols
+    new.is_natural = whole.is_natural
+    return new
 
 
 def _term_order(term: tuple[Monomial, int]) -> list[str]:
@@ -237,7 +261,7 @@ def terms_of(dim: Dim) -> Terms:
 def combine(left: Expr, right: Dim, times: int) -> Dim:
     """left + times * right"""
     if isinstance(right, int):
-        return _intern(left.terms, left.constant + times * right) if right else left
+        return _intern(left.terms, left.constant + times * right, left) if right else left
     terms = dict(left.terms)
     for monomial, factor in right.terms.items():
         terms[monomial] = terms.get(monomial, 0) + times * factor

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from math import prod
+from typing import Any
 
 from foreshape.dims import learning
 from foreshape.dims.conditions import NONNEGATIVE, NONZERO, ZERO, AnyOf, Comparison, Condition, Truth, negate
@@ -33,7 +34,7 @@ class Facts:
 
     def changed(self) -> None:
         """Drop every answer that was worked out from the tables."""
-        tables = weakref.proxy(self) if self.suppositions else self  # so that a supposition dies when dropped
+        tables: Any = weakref.proxy(self) if self.suppositions else self  # so a supposition dies when dropped
         self.prover = Prover(tables)
         self.simplifier = Simplifier(tables)
         self.extended()

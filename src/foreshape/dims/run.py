@@ -82,7 +82,8 @@ class Run:
     def declare(self, sizes: Iterable[Dim]) -> None:
         """Introduce the symbols in these sizes. Of two that prove equal, the first declared is kept."""
         for size in sizes:
-            for each in sorted(symbols_of(size), key=lambda each: each.name):
+            symbols = symbols_of(size)
+            for each in symbols if len(symbols) < 2 else sorted(symbols, key=lambda each: each.name):
                 self.names.add(each.name)
                 self.facts.seniority.setdefault(each, len(self.facts.seniority))
 

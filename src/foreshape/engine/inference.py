@@ -126,7 +126,7 @@ def start_run(
     run: Run, inputs: Mapping[str, Type], dims: Mapping[str, int | str], assume: Sequence[str]
 ) -> tuple[dict[str, Dim], dict[str, Type]]:
     """Tell the run what the user says of the input sizes. Returns those bound, and the inputs with them."""
-    names = size_names(inputs.values())
+    names = size_names(inputs.values()) if dims else []  # else `declare` notes them
     sizes = {_known(name, names): _size(name, size) for name, size in dims.items()}
     bound = {
         name: each.map(lambda size: substitute(size, sizes)) if sizes else each

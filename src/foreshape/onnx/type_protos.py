@@ -28,13 +28,13 @@ def read_type(proto: TypeProto, name_for: Namer = _blank) -> Type:
         if not tensor.HasField("shape"):
             return Tensor(dtype)
         shape: list[Dim] = []
-        for axis, dim in enumerate(tensor.shape.dim):
-            if (name := dim.dim_param) and name.strip() not in PLACEHOLDERS:
+        for dim in tensor.shape.dim[:]:
+            if (number := dim.dim_value) > 0:
+                shape.append(number)
+            elif (name := dim.dim_param).strip() not in PLACEHOLDERS:
                 shape.append(symbol(name))
             else:
-                shape.append(
-                    dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else name_for(axis)
-                )
+                shape.append(0 if not number and dim.HasField("dim_value") else name_for(len(shape)))
         return Tensor(dtype, shape)
     if kind == "sequence_type":
         return _read_sequence(proto.sequence_type.elem_type, name_for)
@@ -68,7 +68,7 @@ def size_text(size: Dim, names: Container[str]) -> str:
 
 
 def _varint(number: int) -> bytes:
-    return bytes((number,)) if number < 0x80 else bytes((number & 0x7F | 0x80,)) + _varint(number >> 7)
+    return number.to_bytes() if number < 0x80 else (number & 0x7F | 0x80).to_bytes() + _varint(number >> 7)
 
 
 class Heads(dict[int, bytes]):

@@ -10,6 +10,7 @@ from foreshape.onnx.type_protos import Heads, TypeEncoder
 from foreshape.types import Type
 
 _NAME, _TYPE, _VALUE_INFO = Heads(1), Heads(2), Heads(13)
+_DENOTATION = b"\x1a"  # the tag of that field of a dimension
 
 
 def annotate(model: ModelProto, inference: Inference) -> None:
@@ -48,7 +49,7 @@ class _Writer:
     def _write_value_info(self, proto: GraphProto, types: dict[str, Type], weights: Container[str]) -> None:
         """An entry that holds more than a type keeps the rest; one for a weight stays as it is."""
         entries = []
-        for value in proto.value_info:
+        for value in proto.value_info[:]:
             if value.name in weights:
                 entries.append(value.SerializeToString())
             elif (value.doc_string or value.metadata_props) and value.name in types:
@@ -67,10 +68,11 @@ class _Writer:
     def _retype(self, value: ValueInfoProto, each: Type) -> None:
         """Denotations are the author's, and stay."""
         encoded, declared = self._encode(each), value.type
-        if not encoded or encoded == declared.SerializeToString() or declared.HasField("sparse_tensor_type"):
+        before = declared.SerializeToString()
+        if not encoded or encoded == before or declared.HasField("sparse_tensor_type"):
             return
         denotation = declared.denotation
-        meanings = [dim.denotation for dim in declared.tensor_type.shape.dim]
+        meanings = [dim.denotation for dim in declared.tensor_type.shape.dim] if _DENOTATION in before else []
         declared.ParseFromString(encoded)
         if denotation:
             declared.denotation = denotation
