@@ -128,7 +128,7 @@ def _times(architecture: Architecture, depth: int) -> dict[str, float]:
 
 def _milliseconds(call: Callable[[], object]) -> float:
     call()  # each side imports more at its first call, and fills its caches
-    return 1000 * best_cpu_time(call, repeats=3, budget=0.3)
+    return 1000 * best_cpu_time(call, repeats=10, budget=0.3)
 
 
 def _huge(is_dry: bool) -> tuple[float, float]:

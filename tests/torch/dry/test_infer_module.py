@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -141,6 +142,30 @@ def test_a_size_that_depends_on_data_is_one_bounded_unknown():
     assert str(followed.guards[0].condition).endswith("== 2")
 
 
+def test_one_mask_gives_one_count_until_it_is_overwritten():
+    def code(x, y):
+        mask = x > 0
+        kept = x[mask] * y[mask]
+        x[mask] = kept
+        mask.logical_not_()
+        return kept, mask.nonzero()
+
+    result = fs.infer(code, inputs=["float32[n]"] * 2)
+    assert [each.shape[0] for each in result.outputs] == [each.symbol for each in result.unknowns]
+    assert not result.check().undecided
+
+
+def test_an_onnx_ir_model_goes_to_its_dialect():
+    import onnx
+    import onnx_ir
+
+    text = '<ir_version: 10, opset_import: ["": 20]> g (float[n, 3] x) => (float y) { y = Transpose(x) }'
+    model = onnx_ir.from_proto(onnx.parser.parse_model(text))
+    assert str(fs.infer(model)["y"]) == "float32[3, n]"
+    with pytest.raises(fs.UsageError, match="train can be given only with a PyTorch"):
+        fs.infer(model, train=True)
+
+
 def test_experts_that_skip_an_empty_share_are_taken_to_get_some():
     def code(x):
         choices, y = x.argmax(-1), torch.zeros_like(x)
@@ -193,6 +218,17 @@ def test_a_training_step_on_symbolic_sizes():
     assert claimed(products, {"batch": 3, "seq": 7}) == [
         made for name, (made, *_) in real.calls if name == "mm"
     ]
+
+
+def test_the_module_is_left_as_it_was():
+    class Changing(nn.Module):
+        def forward(self, x):
+            self.last, self.inner, self.weight = x, nn.ReLU(), nn.Parameter(torch.ones(2))
+            return self.inner(x)
+
+    model = nn.Sequential(Changing())
+    assert str(fs.infer(model, inputs=["float32[n]"]).outputs) == "[float32[n]]"
+    assert not any(hasattr(model[0], name) for name in ("last", "inner", "weight"))
 
 
 def test_a_model_from_an_earlier_dry_run_can_be_inferred():
@@ -257,3 +293,11 @@ print([name for name in ("onnx", "sympy", "torch._dynamo") if name in sys.module
         'running net:build needs PyTorch; install it with: pip install "foreshape[torch]"',
         "[]",
     ]
+
+
+def test_threads_infer_one_module_at_once():
+    model, methods = Encoder(), dict(vars(nn.Module))
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda n: fs.infer(model, inputs=TOKENS, dims={"batch": n}), range(2, 8)))
+    assert [str(each["first"]) for each in results] == [f"float32[{n}, 8]" for n in range(2, 8)]
+    assert dict(vars(nn.Module)) == methods

@@ -11,13 +11,14 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from foreshape.dims import AnyOf, Comparison, substitute
+from foreshape.dims import AnyOf, Comparison
 from foreshape.engine.settling import Settler
 from foreshape.errors import ShapeError, Undecided
 from foreshape.graph import Call
 from foreshape.rules.strides import strides_of
 from foreshape.torch.calls import has_rule, infer_aten
 from foreshape.torch.dry.answers import Answer, answer_of
+from foreshape.torch.dry.counts import with_counts
 from foreshape.torch.dry.keys import UNIQUE, extend_key, for_rules
 from foreshape.torch.dry.memo import Memo
 from foreshape.torch.dry.nodes import PYTHON, DryNode
@@ -124,7 +125,10 @@ class Dispatcher(TorchDispatchMode):
                     result = self._infer(func, typed(self._reader.with_elements), node)
             if len(run.unknowns) > unknowns:
                 self.surprises += 1
-                result = self._counted(answer_of(func, *given, result), tensors, unknowns)
+                fresh, inputs = [*run.unknowns.values()][unknowns:], [each._index for each in tensors]
+                result = with_counts(
+                    self._recorder, self._reader, answer_of(func, *given, result), inputs, fresh
+                )
         except (ShapeError, Undecided) as error:
             node.call = Call(signature_of(func).name, None, {}, 0)
             raise self._refuse(node, tensors, error) from None
@@ -161,21 +165,6 @@ class Dispatcher(TorchDispatchMode):
         for each in tensors:
             for size in self._recorder.tape.types[each._index].dims:
                 self._reader.guards.pin(size, reason)
-
-    def _counted(self, answer: Answer, tensors: Sequence[DryTensor], unknowns: int) -> Any:
-        """The result, in which a size that depends on data is a number after all where that data is known."""
-        run, outputs = self._recorder.run, [each.held for each in answer.outputs]
-        sizes = self._reader.measure(answer.call, [each._index for each in tensors], outputs, exactly=True)
-        numbers = {
-            name: sizes[each.symbol]
-            for name, each in [*run.unknowns.items()][unknowns:]
-            if each.symbol in sizes
-        }
-        for name in numbers:
-            del run.unknowns[name]
-        return tree_map_only(
-            Tensor, lambda each: each.map(lambda size: substitute(size, numbers)), answer.result
-        )
 
 
 @lru_cache(4096)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 from foreshape.analyses.layers import LayerCall
@@ -96,7 +97,7 @@ class TapeGraph(DryGraph):
         for name, index in outputs:
             if index in names and names[index] not in self._taken:
                 self._give(index, f"{name}'" if name.rpartition("_")[0] in counts else name)
-        used = {index for step in steps for index in step[1]}.union(*[layer.outputs for layer in self._calls])
+        used = set[int]().union(*map(itemgetter(1), steps), *[layer.outputs for layer in self._calls])
         for index in sorted(used - names.keys()):
             self.name_of(index)
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Container, Iterator
 from itertools import islice
 from operator import is_
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import torch
 from torch.nn import Module
@@ -17,12 +17,8 @@ from foreshape.torch.dry.recording import Recorder
 from foreshape.torch.dry.tape import Layer, Tape
 from foreshape.torch.dry.tensors import DryTensor
 
-
-class Weight(NamedTuple):
-    attribute: str
-    tensor: int
-    is_parameter: bool
-    requires_grad: bool
+Weight = tuple[str, int, bool, bool]
+"""Its attribute, its tensor, whether it is a parameter, and whether it needs a gradient."""
 
 
 class Modules:
@@ -45,7 +41,7 @@ class Modules:
         """Call it before the change."""
         if not self._tape.layers:
             self.built_by = len(self._tape.steps)
-        if id(module) not in self._new and id(module.__dict__.get("_modules")) not in self._saved:
+        if id(module) not in self._new and id(module.__dict__.get("_buffers")) not in self._saved:
             self._save(module.__dict__, *module.__dict__.values())
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -81,14 +77,14 @@ class Modules:
         self._saved.clear()
         self.lazy.restore()
 
-    def call(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tape = self._tape
+    def call(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tape, module = self._tape, args[0]
         if id(module) not in self.met:
             self.meet(module)
         layer = tape.layer = Layer(module, tape.layer)
         tape.layers.append(layer)
         try:
-            output = run(module, *args, **kwargs)
+            output = run(*args, **kwargs)
         except Exception:
             self.failed = self.failed or layer
             raise
@@ -110,14 +106,17 @@ class Modules:
             if module is None or id(module) in self.met:
                 continue
             self.met[id(module)] = module
+            state = module.__dict__
             if id(module) not in built:  # what Module's own methods change is saved when they do
-                state = module.__dict__
-                self._save(state, *islice(state.values(), _STANDARD_ATTRIBUTES, None))
-            for attribute, tensor in module._parameters.items():
-                self._note_weight(module, attribute, tensor, True)
-            for attribute, tensor in module._buffers.items():
-                self._note_weight(module, attribute, tensor, False)
-            pending += reversed(module._modules.values())
+                self._save(state, state["_modules"], *islice(state.values(), _STANDARD_ATTRIBUTES, None))
+            for attribute, tensor in state["_parameters"].items():
+                if tensor is not None:
+                    self._note_weight(module, attribute, tensor, True)
+            for attribute, tensor in state["_buffers"].items():
+                if tensor is not None:
+                    self._note_weight(module, attribute, tensor, False)
+            if inner := state["_modules"]:
+                pending += [*inner.values()][::-1]
 
     def materialize(self, weight: Any, *args: Any, **kwargs: Any) -> None:
         self.lazy.materialize(weight, *args, **kwargs)
@@ -129,13 +128,15 @@ class Modules:
             self.lazy.note(module, attribute, tensor)
             self._save(module.__dict__, *module.__dict__.values())
             return
-        twin = None if tensor is None else self._recorder.twin(tensor)
+        twin = self._recorder.twin(tensor)
         if type(twin) is not DryTensor:
             return
-        weight = Weight(attribute, twin._index, is_parameter, twin.requires_grad)
-        self.weights_of.setdefault(id(module), []).append(weight)
+        requires_grad = twin.requires_grad
+        self.weights_of.setdefault(id(module), []).append(
+            (attribute, twin._index, is_parameter, requires_grad)
+        )
         self.weights.add(twin._index)
-        if weight.requires_grad:
+        if requires_grad:
             self._trained.append(twin)
         if is_parameter:  # a real run would load others over those that it was built with
             self._tape.forget(twin._memory.owner)
@@ -147,9 +148,11 @@ _STANDARD_ATTRIBUTES: Final = len(Module().__dict__)  # every module has these f
 
 
 def _holds_the_same(container: Any, contents: Any) -> bool:
-    if contents is None or len(container) != len(contents) or not all(map(is_, container, contents)):
+    if contents is None or len(container) != len(contents):
         return False
-    return not isinstance(container, dict) or all(map(is_, container.values(), contents.values()))
+    if isinstance(container, dict):
+        return all(map(is_, container.values(), contents.values()))
+    return all(map(is_, container, contents))
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:

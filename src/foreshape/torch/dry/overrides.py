@@ -6,11 +6,10 @@ Each takes the function mode and then the function's own arguments, with twins f
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from foreshape.torch.dry.devices import stand_in
 from foreshape.torch.dry.symbols import to_torch
@@ -143,6 +142,11 @@ for _name in dir(torch._C._nn):
         _upsampling(_name)
 
 
+def _holds_tensors(items: Sequence[Any]) -> bool:
+    kinds = set(map(type, items))
+    return DryTensor in kinds or (bool(kinds) and kinds <= {list, tuple} and any(map(_holds_tensors, items)))
+
+
 def _stacked(items: Any) -> torch.Tensor:
     """Of numbers, some of which are tensors that C++ would read."""
     if isinstance(items, list | tuple):
@@ -156,10 +160,12 @@ def _from_data(function: Callable[..., torch.Tensor]) -> None:
     def override(_: Functions, *args: Any, **kwargs: Any) -> Any:
         template = args[0] if function is _Tensor.new_tensor else None
         device = kwargs.pop("device", None) or (None if template is None else stand_in(template.device))
-        if isinstance(args and args[-1], list | tuple) and DryTensor in map(type, tree_leaves(args[-1])):
+        if isinstance(args and args[-1], list | tuple) and _holds_tensors(args[-1]):
             dtype = kwargs.get("dtype") or (None if template is None else template.dtype)
             return _stacked(args[-1]).to(device, dtype).requires_grad_(kwargs.get("requires_grad", False))
-        if device is None or any(isinstance(each, torch.Tensor) for each in args[template is not None :]):
+        if device in (None, stand_in(None)) or any(
+            isinstance(each, torch.Tensor) for each in args[template is not None :]
+        ):
             return function(*args, **kwargs, device=device)
         requires_grad = kwargs.pop("requires_grad", False)
         return function(*args, **kwargs, device="cpu").to(device).requires_grad_(requires_grad)

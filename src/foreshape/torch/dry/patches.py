@@ -46,7 +46,7 @@ _runs = 0
 
 
 def _call(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
-    return run.modules.call(args[0], original, args[1:], kwargs)
+    return run.modules.call(original, args, kwargs)
 
 
 def _init(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
@@ -119,7 +119,7 @@ _PATCHES: Final[list[tuple[Any, str, _Patch]]] = [
     (Module, "_call_impl", _call),
     (Module, "__init__", _init),
     (Module, "__setstate__", _init),
-    *[(Module, name, _change) for name in ("__setattr__", "_apply", "add_module")],
+    *[(Module, name, _change) for name in ("_apply", "add_module")],
     *[(Module, name, _change) for name in ("register_buffer", "register_parameter")],
     *[(Module, name, _change) for name in ("register_forward_hook", "register_forward_pre_hook")],
     (torch.autograd.Function, "apply", _apply),
@@ -160,7 +160,8 @@ def _replace(owner: Any, name: str, patch: _Patch) -> None:
 
 
 @contextmanager
-def patched(run: Active) -> Iterator[None]:
+def patched(run: Active, *, watching: bool) -> Iterator[None]:
+    """`watching` sees attributes set on modules that have not run yet. Python takes a millisecond over it."""
     global _runs
     with _LOCK:
         if not _runs:
@@ -175,6 +176,8 @@ def patched(run: Active) -> Iterator[None]:
                 _stay_eager()
             for each in _PATCHES:
                 _replace(*each)
+        if watching and not hasattr(Module.__setattr__, "__wrapped__"):
+            _replace(Module, "__setattr__", _change)
         _runs += 1
     token = _ACTIVE.set(run)
     try:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from foreshape.dims import Dim, Expr, Run, assume, equal, is_exact, substitute, symbol
 from foreshape.dims.expr import SIZE, VALUE, Atom
+from foreshape.errors import UsageError
 from foreshape.torch.calls import AtenCall, flat_outputs
 from foreshape.torch.dry.ancestry import by_rules
 from foreshape.torch.dry.errors import UnknownValue
@@ -52,7 +53,12 @@ class Reader:
         """What `item` gives."""
         held, inputs = (self._tape.types[index], []) if self.has_answer() else by_rules(self._tape, index)
         if not inputs or not held.value:
-            return self.read([index], torch.Tensor.item)
+            found = self.read([index], torch.Tensor.item)
+            if not isinstance(found, int | float | complex):
+                raise UsageError(
+                    f"the code reads one number at {Line(*user_line())}, and {found!r} was supplied"
+                )
+            return found
         value = number_of(held.value[0], held.dtype)
         self._note_examples(value, inputs)
         return value

@@ -20,8 +20,8 @@ from foreshape.torch.dry.nodes import PYTHON, DryNode
 from foreshape.torch.dry.sites import user_line
 from foreshape.torch.dry.tape import Site, Source, Storage, Tape, without_elements
 from foreshape.torch.dry.tensors import DryTensor, dry_tensor, form_of
-from foreshape.torch.dtypes import DTYPE_OF
-from foreshape.types import INTEGER_RANGES, MAX_CARRIED, Tensor
+from foreshape.torch.dtypes import DTYPE_OF, INEXACT
+from foreshape.types import MAX_CARRIED, Tensor
 from foreshape.types.tensor import is_ordinary
 
 _graph_task: Final = torch._C._current_graph_task_id
@@ -47,11 +47,11 @@ class Recorder:
             node = torch._C._current_autograd_node()
             layer, line, *_ = (node and self._origins.get(node._sequence_nr())) or (None, user_line())
         else:
-            line = user_line()
+            line = user_line(2)  # each frame that is looked at has an object made for it
         site = self._site
         if site[0] is not layer or site[1] != line or site[2] is not is_backward:
             site = self._site = _new_tuple(Site, (layer, line, is_backward, False))
-        if not is_backward or torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not is_backward:
             self._origins.setdefault(_next_autograd_node() - 1, site)
         return site
 
@@ -78,7 +78,7 @@ class Recorder:
             key = tensor._memory if type(tensor) is DryTensor else tensor.untyped_storage()._cdata
             twin = self.constant(tensor, self._storages.get(key))
             self._storages[key] = twin._memory
-            self.pair(tensor, twin)
+            self._twins[id(tensor)] = tensor, twin
             if tensor.requires_grad:
                 twin.requires_grad = True
                 if tensor.is_leaf and tensor.grad is not None:
@@ -90,7 +90,11 @@ class Recorder:
 
     def constant(self, tensor: torch.Tensor, memory: Storage | None = None) -> DryTensor:
         held = type_of(tensor)
-        if tensor.requires_grad or isinstance(tensor, Parameter) or tensor.is_meta:
+        if (
+            tensor.requires_grad
+            or tensor.is_meta
+            or (type(tensor) is not torch.Tensor and isinstance(tensor, Parameter))
+        ):
             return self.source(without_elements(held), _SECRET, memory)
         if type(tensor) is DryTensor:
             return self.source(held, Source(partial(tensor._memory.tape.data_of, tensor._index)), memory)
@@ -104,6 +108,7 @@ class Recorder:
             owners = tape.writes[len(tape.steps)] = [tensors[i]._memory.owner for i in answer.written]
             for owner in owners:
                 tape.forget(owner)
+                tape.overwrites[owner] += 1
         tape.steps.append((answer.call, (*map(_INDEX, tensors),), index, site))
         made = []
         for held, form, source, is_source in answer.outputs:
@@ -156,8 +161,7 @@ def _type(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], devic
 
 
 def _with_few_elements(held: Tensor, tensor: torch.Tensor) -> Tensor:
-    is_whole = held.dtype == "bool" or held.dtype in INTEGER_RANGES
-    if tensor.numel() > (MAX_CARRIED if is_whole else 1) or tensor.is_complex():
+    if tensor.numel() > (1 if held.dtype in INEXACT else MAX_CARRIED) or tensor.is_complex():
         return held
     with torch._C._DisableTorchDispatch():
         elements: list[Any] = [

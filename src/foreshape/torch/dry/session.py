@@ -38,11 +38,13 @@ if TYPE_CHECKING:
 class DryRun:
     """Use it once, as a context manager."""
 
-    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, values: Mapping[str, Any] | None = None, *, watching: bool = True) -> None:
+        """A run that starts by calling its one module has no need of `watching` attributes."""
         require_supported_torch()
         self.recorder = Recorder(Tape(self._data_of), Run())
         self.reader = Reader(self.recorder, values or {})
         self.modules = Modules(self.recorder)
+        self._watching = watching
         self._exits: ExitStack | None = None
 
     def __enter__(self) -> DryRun:
@@ -59,7 +61,8 @@ class DryRun:
             exits.callback(GUARDS.reset, GUARDS.set(self.reader.guards))
             exits.callback(recorder.close)
             exits.callback(self.modules.meet)
-            exits.enter_context(patched(Active(recorder, self.modules, functions.autocast)))
+            active = Active(recorder, self.modules, functions.autocast)
+            exits.enter_context(patched(active, watching=self._watching))
             exits.enter_context(dispatcher)
             exits.enter_context(functions)
             self._exits = exits.pop_all()

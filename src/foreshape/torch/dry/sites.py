@@ -38,9 +38,9 @@ def _is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or (file.startswith(_PYTHON) and "-packages" not in file)
 
 
-def user_line() -> tuple[str, int]:
+def user_line(skipping: int = 1) -> tuple[str, int]:
     """The innermost line on the stack that is not Python's, PyTorch's or ours: a Line, made cheaply."""
-    frame: Any = sys._getframe(2)
+    frame: Any = sys._getframe(skipping + 1)
     while frame is not None:
         file = frame.f_code.co_filename
         if not _is_library(file):

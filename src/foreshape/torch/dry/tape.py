@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,6 +51,7 @@ class Tape:
         self.owners: list[int] = []  # for each tensor, the one that first held its storage
         self.steps: list[Step] = []
         self.writes: dict[int, Sequence[int]] = {}  # by step: the owners of the storages that it overwrites
+        self.overwrites: Counter[int] = Counter()  # by owner
         self.releases: dict[int, int] = {}  # by owner: how many steps had run
         self.marks: dict[int, DryNode] = {}  # by step: the nodes that requirements and unknowns refer to
         self.sources: dict[int, Source] = {}
