@@ -13,7 +13,7 @@ from foreshape.dims.periodic import Residues
 from foreshape.dims.proving import Interval, Prover
 from foreshape.dims.simplifying import Simplifier
 
-MAX_SUPPOSITIONS = 2  # how deep one question may nest "suppose that..."
+MAX_SUPPOSITIONS = 2  # how deep one question may nest "suppose that...", of steady formulas
 MAX_SYMBOLS = 8  # in a premise and its conclusion
 
 
@@ -62,7 +62,7 @@ class Facts:
         """These facts and one more, to read and not to add to; None if it cannot hold."""
         if isinstance(truth, bool):
             return self if truth else None
-        if self.suppositions >= MAX_SUPPOSITIONS:
+        if self.suppositions >= (MAX_SUPPOSITIONS if truth.expr.is_steady else 1):
             return self
         if truth not in self._supposed:
             twin = self.copy(suppositions=1)
