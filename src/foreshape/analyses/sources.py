@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from foreshape.dims import Dim, Expr, Run, symbol, symbols_of
+from foreshape.dims import Condition, Dim, Expr, Run, symbol, symbols_of
 from foreshape.engine.calling import apply_rule
 from foreshape.engine.inference import Inference
 from foreshape.errors import ForeshapeError
@@ -33,6 +33,13 @@ class _Mark(NamedTuple):
     operand: int
     position: int
     is_element: bool
+
+
+class _MarkedRun(Run):
+    """It learns nothing: facts about markers are slow to find, and would only merge them."""
+
+    def require(self, condition: bool | Condition, reason: str, *sizes: object) -> None:
+        pass
 
 
 class Sources:
@@ -120,7 +127,7 @@ def _run_marked(
         if isinstance(each, Tensor) and each.shape is not None:
             sizes = mark(i, _sizes(each, is_element))
             marked[i] = Tensor(each.dtype, each.shape, sizes) if is_element else Tensor(each.dtype, sizes)
-    with Run() as run:
+    with _MarkedRun() as run:
         run.declare(markers)
         try:
             return markers, apply_rule(call, marked)
