@@ -143,3 +143,11 @@ def test_memory_stays_flat_and_what_is_in_use_stays_cached():
         blocks.append(sys.getallocatedblocks())
     assert local_statistics() == (3 * CAPACITY - 1, 3 * CAPACITY + 1, CAPACITY, CAPACITY)
     assert blocks[2] - blocks[1] < CAPACITY / 10
+
+
+def test_a_list_of_sizes_is_an_input():
+    assert fs.infer_op("Reshape", floats(6, 4), [-1, 8]) == floats(3, 8)
+    x = floats("n", 4)
+    assert fs.infer_op("Expand", floats(4), x.shape) == x
+    with pytest.raises(fs.UsageError, match="a list of sizes"):
+        fs.infer_op("Concat", [x, x], axis=0)

@@ -230,3 +230,43 @@ def test_one_decorator_serves_torch_library_too():
         fs.op("acme::mix", "b d -> d b")
         with dry_run():
             assert torch.ops.acme.mix(torch.empty(2, 3), 5).shape == (3, 2)
+
+
+@pytest.mark.parametrize(
+    "test", [lambda x, y: x.shape[1] % 16 == 0, lambda x, y: x.shape[1] == y.shape[0]], ids=["multiple", "64"]
+)
+def test_a_rule_that_compares_forms_is_blamed_and_not_the_model(test):
+    fs.op("acme::Strict")(lambda x, y: fs.require(test(x, y), "no fit") or x)
+    with pytest.raises(fs.UsageError, match=r"use fs\.equal"):
+        fs.infer(model_of("y = acme.Strict(x, w)", "float[b, n] x, float[64] w"))
+    with pytest.raises(fs.ModelError, match="no fit"):
+        fs.infer(model_of("y = acme.Strict(x, w)", "float[b, 7] x, float[64] w"))
+
+
+def test_a_sound_rule_is_not_blamed_for_what_was_assumed():
+    fs.op("acme::Patchify")(patchify)
+    with pytest.raises(fs.ModelError, match="the patch must divide"):
+        fs.infer(model_of("y = acme.Patchify<size = 4>(x)"), assume=["n % 4 == 1"])
+
+
+def test_a_name_with_a_dot_for_its_domain_is_refused():
+    with pytest.raises(fs.UsageError, match="acme::Mix"):
+        fs.op("acme.Mix", "b d -> d b")
+
+
+def test_a_signature_in_letters_is_blamed_and_not_the_model():
+    fs.op("acme::Mix", "bd->db")
+    with pytest.raises(fs.UsageError, match="spaces between the letters"):
+        fs.infer(model_of("y = acme.Mix(x)"))
+
+
+def test_an_axis_map_may_be_a_signature():
+    fs.op("acme::Dot", axes="m k, k n -> m n")(lambda x, w: fs.Tensor(x.dtype, (x.shape[0], w.shape[1])))
+    result = fs.infer(model_of("y = acme.Dot(x, w)", "float[2, 3] x, float[3, 5] w"))
+    assert result.cost().flops == 2 * 2 * 3 * 5
+
+
+def test_a_plugin_that_exits_is_an_error(tmp_path):
+    (tmp_path / "ops.py").write_text("raise SystemExit(0)")
+    with pytest.raises(fs.UsageError, match="SystemExit"):
+        fs.load_plugin(tmp_path / "ops.py")

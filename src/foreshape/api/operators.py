@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any, Final, TypeVar
 
 from foreshape import registry
+from foreshape.api.own_rules import OwnRule
 from foreshape.errors import Undecided, UsageError
 from foreshape.registry import Operator, Rule
 from foreshape.rules.signatures import Signature
@@ -45,6 +46,8 @@ def op(
         stand_in, parts = parsed.rule, {"axes": parsed.axes, **parts}
     elif dtype or whole:
         raise UsageError(f"dtype and whole go with a signature, and {name} is given none")
+    if isinstance(parts.get("axes"), str):
+        parts["axes"] = Signature(parts["axes"]).axes
     if parts.get("kernel"):
         stand_in, parts = stand_in or _unknown, {"sized_by_running": True, **parts}
     provisional = None
@@ -57,7 +60,8 @@ def op(
     def decorate(rule: _F) -> _F:
         if provisional is not None:
             registry.withdraw(provisional)
-        return registry.op(name, replace=replace, **parts)(rule)
+        registry.op(name, replace=replace, **parts)(OwnRule(name, rule) if callable(rule) else rule)
+        return rule
 
     return decorate
 
@@ -76,6 +80,9 @@ def _unknown(*_: Any, **__: Any) -> None:
 def _check(name: object, parts: dict[str, Any]) -> None:
     if not isinstance(name, str) or not name.rpartition("::")[2]:
         raise UsageError(f'give the name of the operator, as in @fs.op("acme::Patchify"); not {name!r}')
+    if "." in name and "::" not in name:
+        domain, _, operator = name.rpartition(".")
+        raise UsageError(f'write the name as "{domain}::{operator}", with :: after the domain')
     for part in parts.keys() - _PARTS:
         raise UsageError(f"an operator has no part {part!r}; it has {', '.join(_PARTS)}")
     needs = parts.get("needs", ())

@@ -1,4 +1,4 @@
-"""Load users' operators from files and from installed packages."""
+"""Load users' operators from files."""
 
 import os
 import runpy
@@ -20,5 +20,5 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
         _LOADED[file] = runpy.run_path(str(file), run_name=f"foreshape_plugin_{len(_LOADED)}")
     except ForeshapeError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"the plugin {path} raised {type(error).__name__}: {error}") from error

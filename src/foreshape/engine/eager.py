@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Container, Sequence
 from functools import lru_cache
 from itertools import count
@@ -123,8 +124,11 @@ def _type_of(given: Any, is_needed: bool) -> Type | None:
         return Tensor.from_array(given)
     if given is None or isinstance(given, Type):
         return given
+    if isinstance(given, list | tuple) and all(type(each) in (int, Expr) for each in given):
+        return Tensor("int64", (len(given),), given if is_needed else None)
     raise UsageError(
-        f"an input is a Tensor, text such as float32[batch, 3], a numpy array or None; not {given!r}"
+        "an input is a Tensor, text such as float32[batch, 3], a numpy array, a list of sizes or None; "
+        f"not {reprlib.repr(given)}"
     )
 
 

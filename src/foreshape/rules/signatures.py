@@ -51,6 +51,7 @@ class Signature:
 
     def axes(self, *arguments: Any, **attributes: Any) -> AxisMap:
         inputs = _tensors(arguments)
+        self._refuse_letters(inputs)
         extras = [each.rank - len(term) + 1 for each, term in zip(inputs, self._inputs) if _REST in term]
         rest = tuple(f"axis {axis}" for axis in range(max(extras, default=0)))
 
@@ -59,6 +60,17 @@ class Signature:
 
         whole = self._whole.union(self._fixed(attributes), rest if _REST in self._whole else ())
         return AxisMap(tuple(map(spelled, self._inputs)), tuple(map(spelled, self._outputs)), whole=whole)
+
+    def _refuse_letters(self, inputs: Sequence[Tensor]) -> None:
+        """In `mk,kn->mn` a letter is meant as an axis: the signature is at fault, and not the model."""
+        if all(len(term) == 1 for term in self._inputs):
+            words = [term[0] for term in self._inputs]
+            is_lettered = all(
+                isinstance(word, str) and word.isalpha() and len(word) == each.rank
+                for word, each in zip(words, inputs)
+            )
+            if is_lettered and any(each.rank > 1 for each in inputs):
+                raise self._unreadable("a word is one axis, so put spaces between the letters")
 
     def _fixed(self, attributes: dict[str, Any]) -> dict[Label, int]:
         sizes: dict[Label, int] = {}
