@@ -192,3 +192,16 @@ def test_a_module_has_layers_guards_and_lines(tmp_path):
     found = record("check", *model, "--dim", "n=15", status=1)
     assert found["faults"][0]["location"].endswith("net.py:6") and found["nearest"][0] == {"n": 14}
     assert [each["condition"] for each in record("check", *model, "--dim", "n=2", status=1)["broken"]] == []
+
+
+def test_the_name_of_a_node_stands_for_its_outputs():
+    assert list(record("explain", DECODER, "/attention/Split")) == ["q_flat", "k_flat", "v_flat"]
+    assert list(record("infer", DECODER, "-t", "/head/MatMul")["tensors"]) == ["logits"]
+
+
+def test_outputs_that_repeat_by_layer_are_explained_once(saved):
+    model = saved("""(float[n] x) => (float[] k0, float[] k1, float[] k2) {
+        k0 = Relu(x) k1 = Neg(x) k2 = Concat<axis = 0>(x, x) }""")
+    shown = invoke("explain", model).stdout
+    assert '"k0" is' in shown and '"k1" is' not in shown and 'up to "k1"' in shown and '"k2" is' in shown
+    assert list(record("explain", model)) == ["k0", "k1", "k2"]

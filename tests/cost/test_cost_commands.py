@@ -54,7 +54,7 @@ def test_place(run):
 
 
 def test_report(run):
-    assert run("report") == "Wrote report.html\n"
+    assert run("report") == "Wrote report.html.\n"
     run("report", "-o tp.html --mesh dp=2 --split input_ids=S(0) --dim batch=4,seq=7,past=0")
     assert '"plan":null' in Path("report.html").read_text()
     assert '"plan":{"mesh"' in Path("tp.html").read_text()
@@ -67,3 +67,24 @@ def test_report_says_what_is_wrong(run):
     assert "its folder does not exist" in run("report", "-o no/such.html", status=2)
     assert "is the model" in run("report", "-o ./m.onnxtxt", status=2)
     assert Path("m.onnxtxt").read_bytes() == DECODER.read_bytes()
+
+
+def test_copies_that_repeat_by_layer_share_a_line(run):
+    layers = " ".join(f"a{i} = Relu(b{i}) b{i + 1} = Neg(a{i})" for i in range(20))
+    Path("m.onnxtxt").write_text(f'<opset_import: ["": 21]> g (float[n] b0) => (float[] b20) {{ {layers} }}')
+    shown = run("place", "--pin Relu=cpu")
+    assert "a0 and 19 like it" in shown and "is copied" not in shown and "40 copies" in shown
+    assert "like it" not in run("place", "--pin Relu=cpu --all")
+
+
+def test_gpu_is_cuda(run):
+    assert "0 copies" in run("place", "--device gpu --pin input_ids=cuda")
+
+
+def test_a_long_total_is_cut_unless_all_is_asked_for(run):
+    options = "--dim seq=first_stretch_of_text+second_stretch_of_text"
+    assert "cut short" in run("cost", options) and "..." not in run("cost", f"{options} --all")
+
+
+def test_report_takes_at_only_with_a_mesh(run):
+    assert "--at goes with --mesh" in run("report", "--at seq=3", status=2)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Final
 
 from foreshape.errors import UsageError
+from foreshape.graph import Graph
 
 MAX_SUGGESTIONS: Final = 3
 MAX_COMPARED: Final = 20_000  # names; comparing is slow
@@ -22,6 +23,15 @@ class NoSuchTensor(UsageError, KeyError):
         near = near or difflib.get_close_matches(name, names[-MAX_COMPARED:], MAX_SUGGESTIONS)
         hint = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
         return f"the model has no tensor named {self.args[0]!r}{hint}"
+
+
+def tensors_meant(patterns: Iterable[str], names: Collection[str], graph: Graph) -> list[str]:
+    """`matching`, where the name of a node, as an error gives it, stands for its outputs."""
+    meant: list[str] = []
+    for pattern in patterns:
+        nodes = [] if pattern in names else [node for node in graph.nodes if node.name == pattern]
+        meant += [name for node in nodes for name in node.outputs if name] or [pattern]
+    return matching(meant, names)
 
 
 def matching(patterns: Iterable[str], names: Collection[str]) -> list[str]:

@@ -2,12 +2,15 @@
 
 import atexit
 import gc
+import io
+import os
+import sys
 from importlib import import_module
 from typing import Any, Final
 
 import click
 
-from foreshape.cli.output import complain
+from foreshape.cli.output import STDOUT, complain
 from foreshape.errors import ForeshapeError, ModelError
 
 COMMANDS: Final = {
@@ -23,6 +26,7 @@ COMMANDS: Final = {
     "ops": "List the operators that have a rule.",
 }
 INTERRUPTED: Final = 130  # what a shell reports for Ctrl-C
+PIPE_CLOSED: Final = 141  # and for a reader that has stopped, as `head` does
 OBJECTS_PER_COLLECTION: Final = 200_000
 
 
@@ -50,6 +54,12 @@ class _Commands(click.Group):
             ctx.exit(1 if isinstance(error, ModelError) else 2)
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
+        except OSError as error:  # files report their own faults, which leaves the standard streams
+            os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)  # or Python tries the write again as it exits
+            if isinstance(error, BrokenPipeError):
+                ctx.exit(PIPE_CLOSED)
+            complain(f"error: {error}")
+            ctx.exit(2)
 
 
 @click.group("foreshape", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -59,6 +69,8 @@ def main() -> None:
 
     Exit status: 0 fine, 1 the model or its sizes are at fault, 2 the call or the file is.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's names may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Nearly all that a command makes lives until it ends, so looking for garbage only costs time.
     gc.set_threshold(OBJECTS_PER_COLLECTION)
     atexit.register(gc.freeze)

@@ -41,7 +41,7 @@ def _show(request: Request, result: Result, found: Check) -> None:
     listing([format_sizes(sizes) for sizes in found.nearest], title="Nearest sizes that work")
     show_conditions("Requirements", found.requirements)
     show_conditions(GUARDS, found.guards)
-    show_conditions("Undecided, since no input size settles them", found.undecided)
+    show_conditions("Undecided, since they hold unknown sizes", found.undecided)
     shown = {size.name for each in found.undecided for size in each.condition.symbols}
     for unknown in (each for each in result.unknowns if str(each.symbol) in shown):
         say(f"    {unknown.symbol}: {unknown.cause}")

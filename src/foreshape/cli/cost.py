@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 
 from foreshape.cli import records
-from foreshape.cli.figures import MAX_CELL, figure
+from foreshape.cli.figures import CUT, MAX_CELL, figure
 from foreshape.cli.options import Request, model_options
-from foreshape.cli.output import list_assumptions, listing, print_json, say, table
+from foreshape.cli.output import list_assumptions, listing, print_json, say, say_more, table
 from foreshape.errors import UsageError
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MAX_ROWS: Final = 12
 MAX_MOMENTS: Final = 4
+MAX_TOTAL: Final = 160  # characters of a formula that has a line to itself
 TYPICAL_SIZE: Final = 128  # formulas are put in order by what they come to when every size is this
 FIGURES: Final = {
     "flops": "FLOPs",
@@ -63,13 +64,17 @@ def command(request: Request, memory: str | None, size: str | None, depth: int |
 
 def _show(cost: Cost, depth: int | None, whole: bool) -> None:
     is_one = isinstance(cost.peak_bytes, int) or len(cost.peak.moments) == 1
+    width = None if whole else MAX_TOTAL
     rows = []
     for name, title in FIGURES.items():
         amount = getattr(cost, name)
-        text = _text(cost, name, amount) if is_one or name != "peak_bytes" else "the highest of those below"
+        is_listed_below = name == "peak_bytes" and not is_one
+        text = "the highest of those below" if is_listed_below else _text(cost, name, amount, width)
         rows.append((title, f"{text}  ({amount:,})" if isinstance(amount, int) and amount >= 1000 else text))
     table(rows, title="In all")
-    _show_peak(cost, whole)
+    if any(text.endswith(CUT) for _, text in rows):
+        say("  Formulas are cut short: --dim turns them into numbers, and --all shows them whole.")
+    _show_peak(cost, whole, width)
     operators = sorted(cost.by_operator.items(), key=lambda item: _weight(item[1]), reverse=True)
     _show_tallies(cost, "By operator", dict(operators), whole, MAX_ROWS)
     modules = {path: each for path, each in cost.by_module.items() if path}
@@ -80,23 +85,25 @@ def _show(cost: Cost, depth: int | None, whole: bool) -> None:
     listing([f"{each.symbol}: {each.cause}" for each in cost.unknowns], title="Sizes that depend on data")
 
 
-def _show_peak(cost: Cost, whole: bool) -> None:
+def _show_peak(cost: Cost, whole: bool, width: int | None) -> None:
     moments, nodes = cost.peak.moments, cost.schedule.nodes
     if not nodes:
         return
     if len(moments) == 1:
-        rows = [(kind, _text(cost, "bytes", amount)) for kind, amount in cost.memory_at(moments[0]).items()]
+        rows = [
+            (kind, _text(cost, "bytes", amount, width)) for kind, amount in cost.memory_at(moments[0]).items()
+        ]
         table(rows, title=f"At the peak, in {nodes[moments[0].position]}")
         return
     moments = sorted(moments, key=lambda moment: _typical(moment.bytes), reverse=True)
     shown = moments if whole else moments[:MAX_MOMENTS]
-    rows = [(nodes[each.position].label, _text(cost, "bytes", each.bytes)) for each in shown]
+    rows = [(nodes[each.position].label, _text(cost, "bytes", each.bytes, width)) for each in shown]
     table(
         rows,
         title="Memory at the nodes where it can peak"
         + ", less what is not counted" * (not cost.peak.is_counted),
     )
-    _say_more(len(moments) - len(shown))
+    say_more(len(moments) - len(shown))
 
 
 def _show_tallies(
@@ -119,15 +126,10 @@ def _show_tallies(
     ]
     header = ["", "Nodes", *[FIGURES[each] for each in columns]]
     table(rows, title=title, header=header, right=range(1, len(header)))
-    _say_more(len(tallies) - len(rows))
+    say_more(len(tallies) - len(rows))
 
 
-def _say_more(count: int) -> None:
-    if count:
-        say(f"  ... and {count:,} more, which --all lists")
-
-
-def _text(cost: Cost, name: str, amount: Dim, width: int | None = None) -> str:
+def _text(cost: Cost, name: str, amount: Dim, width: int | None) -> str:
     from foreshape.analyses.cost.units import format_bytes, format_count
 
     return figure(amount, format_bytes if name.endswith("bytes") else format_count, cost.schedule, width)

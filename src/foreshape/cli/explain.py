@@ -9,10 +9,11 @@ import click
 
 from foreshape.cli import records
 from foreshape.cli.options import Request, model_options
-from foreshape.cli.output import complain, print_json, say
+from foreshape.cli.output import complain, counted, print_json, say, unnumbered
 
 if TYPE_CHECKING:
     from foreshape.analyses.explain import Explanation, Step
+    from foreshape.api.result import Result
 
 
 @click.command("explain")
@@ -21,20 +22,36 @@ if TYPE_CHECKING:
 def command(request: Request, tensors: Sequence[str]) -> None:
     """Show, for each axis of a TENSOR of MODEL, the nodes that made its size.
 
-    A TENSOR may be a glob. Without one, the outputs are explained.
+    A TENSOR may be a glob, or the name of the node that makes it. Without one, the outputs are explained.
     """
-    from foreshape.analyses.lookup import matching
+    from foreshape.analyses.lookup import tensors_meant
 
     result = request.infer(strict=False)  # the tensors before a fault are the ones to ask about
-    names = matching(tensors, result) or result.inference.graph.outputs
-    explanations = [result.explain(name) for name in names]
+    graph = result.inference.graph
+    names = tensors_meant(tensors, result, graph)
     if request.as_json:
-        print_json({each.tensor: _record(each) for each in explanations})
+        print_json({name: _record(result.explain(name)) for name in names or graph.outputs})
     else:
-        say("\n\n".join(map(str, explanations)))
+        groups = [[name] for name in names] or _alike_outputs(result)
+        say("\n\n".join(_text(result, *group) for group in groups))
     if result.faults:
         complain(f"error: {result.faults[0]}")
         raise click.exceptions.Exit(1)
+
+
+def _alike_outputs(result: Result) -> list[list[str]]:
+    """Those that differ only in their layer's number, as in a KV cache, go together."""
+    alike: dict[object, list[str]] = {}
+    for name in result.inference.graph.outputs:
+        alike.setdefault((unnumbered(name) or name, result[name]), []).append(name)
+    return list(alike.values())
+
+
+def _text(result: Result, name: str, *others: str) -> str:
+    more = (
+        f'\nOf the same type: {counted(len(others), "more output")}, up to "{others[-1]}".' if others else ""
+    )
+    return f"{result.explain(name)}{more}"
 
 
 def _record(explanation: Explanation) -> dict[str, Any]:

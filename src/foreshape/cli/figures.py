@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from foreshape.analyses.schedule import Schedule
     from foreshape.dims import Dim
 
+CUT: Final = "..."
 MAX_CELL: Final = 56  # characters of a formula in a table of many
 
 
@@ -25,4 +26,4 @@ def figure(amount: Dim, unit: Callable[[int], str], schedule: Schedule, width: i
             return f"{unit(low)} to {unit(high)}"
         return f"at least {unit(low)}" if low else "unknown"
     text = str(amount)
-    return text if width is None or len(text) <= width else f"{text[: width - 3]}..."
+    return text if width is None or len(text) <= width else text[: width - len(CUT)] + CUT

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Final
 
 import click
 
-from foreshape.cli.options import Request, onnx_options
+from foreshape.cli.options import Request, onnx_options, output_option
 from foreshape.cli.output import complain, print_json, say, table
 from foreshape.cli.verify import parse_feeds
 from foreshape.errors import UsageError
@@ -24,7 +24,7 @@ _UNITS: Final = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 @click.command("fold")
 @onnx_options
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the folded model.")
+@output_option("Write the folded model.")
 @click.option("--verify", is_flag=True, help="First compare its outputs with the original's in onnxruntime.")
 @click.option(
     "--feed",

@@ -11,7 +11,7 @@ import click
 
 from foreshape.cli import records
 from foreshape.cli.layers import DEFAULT_DEPTH, layer_records, show_layers
-from foreshape.cli.options import Request, model_options
+from foreshape.cli.options import Request, model_options, output_option
 from foreshape.cli.output import (
     GUARDS,
     counted,
@@ -36,7 +36,7 @@ MAX_ELEMENTS: Final = 8  # of a value that is shown
 @click.option(
     "-t", "--tensors", "globs", multiple=True, metavar="GLOB", help='List tensors: "*/attention/*".'
 )
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the model, fully annotated.")
+@output_option("Write the model, fully annotated.")
 @click.option("--keep-output-names", is_flag=True, help="With -o, keep the names that output sizes have.")
 @click.option(
     "--depth",
@@ -52,7 +52,7 @@ def command(
 
     MODEL is an ONNX or .pt2 file, or package.module:factory for a PyTorch module.
     """
-    from foreshape.analyses.lookup import matching
+    from foreshape.analyses.lookup import tensors_meant
     from foreshape.api.infer import is_factory
 
     if output and (is_factory(request.model) or request.model.endswith(".pt2")):
@@ -62,7 +62,7 @@ def command(
         others = f"the {counted(len(result.faults), 'fault')}" if len(result.faults) > 1 else ""
         more = " and ".join(filter(None, [others, "the nearest sizes that work" if request.dims else ""]))
         raise ModelError(f"{result.faults[0]}" + (f"\n`foreshape check` shows {more}." if more else ""))
-    names = matching(globs, result)
+    names = tensors_meant(globs, result, result.inference.graph)
     if output:
         from foreshape.onnx.saving import save_annotated
 

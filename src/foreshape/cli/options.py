@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 
 import click
 
+from foreshape.cli.output import STDOUT
 from foreshape.errors import UsageError
 
 if TYPE_CHECKING:
@@ -69,6 +72,24 @@ def _parse_values(texts: Iterable[str], option: str) -> dict[str, Any]:
     except (ValueError, SyntaxError):
         given = " and ".join(pairs.values())
         raise UsageError(f"{option} takes True, False, a number or a list of them, not {given}") from None
+
+
+def output_option(help: str, default: str | None = None) -> _Decorator:
+    return click.option(
+        "-o", "--output", metavar="FILE", default=default, show_default=True, help=help,
+        callback=lambda _context, _parameter, text: None if text is None else _output_path(text),
+    )  # fmt: skip
+
+
+def _output_path(text: str) -> Path:
+    if os.path.isdir(text) or not os.path.basename(text):
+        raise UsageError(f"-o takes the name of a file, and {text!r} is a folder")
+    is_printed_to = text == "-"
+    with suppress(OSError):
+        is_printed_to |= text != os.devnull and os.path.samestat(os.stat(text), os.fstat(STDOUT))
+    if is_printed_to:
+        raise UsageError(f"-o takes the name of a file, and {text!r} is where the command prints")
+    return Path(text)
 
 
 plugin_option: Final = click.option(

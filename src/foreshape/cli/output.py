@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from textwrap import indent
@@ -11,11 +12,14 @@ import click
 
 if TYPE_CHECKING:
     from foreshape.dims import Assumption, Requirement
+    from foreshape.graph import Node
 
 GUARDS: Final = "Guards: the code takes another path at other sizes"
+STDOUT: Final = 1  # its file descriptor
 GAP: Final = 2  # spaces between columns, and before a row
 MAX_PADDING: Final = 60  # one long cell does not push a whole column aside
 MAX_LISTED: Final = 10
+MAX_ROWS: Final = 16  # of a short table
 MAX_RICH_ROWS: Final = 300  # rich takes a millisecond a row
 
 
@@ -54,8 +58,33 @@ def table(
         return
     if title:
         heading(title)
-    draw = _draw_rich if sys.stdout.isatty() and len(cells) <= MAX_RICH_ROWS else _draw_plain
+    draw = _draw_rich if sys.stdout and sys.stdout.isatty() and len(cells) <= MAX_RICH_ROWS else _draw_plain
     draw(cells, [printable(name) for name in header], set(right))
+
+
+def short_table(rows: Sequence[Sequence[object]], title: str, header: Sequence[str], whole: bool) -> None:
+    """Unless `whole`, rows that repeat from layer to layer share a line, and only the first are shown."""
+    if whole:
+        table(rows, title=title, header=header)
+        return
+    alike: dict[object, list[Sequence[object]]] = {}
+    for name, *cells in rows:
+        key = [unnumbered(cell) if isinstance(cell, Name) else cell for cell in cells]
+        alike.setdefault((unnumbered(name), *key), []).append((name, *cells))
+    folded = [
+        (f"{first[0]} and {len(rest):,} like it" if rest else first[0], *first[1:])
+        for first, *rest in alike.values()
+    ]
+    table(folded[:MAX_ROWS], title=title, header=header)
+    say_more(len(folded) - MAX_ROWS)
+
+
+class Name(str):
+    """A cell that names something, and so whose numbers only count layers."""
+
+
+def unnumbered(name: object) -> str:
+    return re.sub(r"_?\d+", "", str(name))
 
 
 def listing(items: Sequence[object], *, title: str, limit: int = MAX_LISTED) -> None:
@@ -64,19 +93,21 @@ def listing(items: Sequence[object], *, title: str, limit: int = MAX_LISTED) -> 
         heading(title)
     for item in items[:limit]:
         say(indent(str(item), " " * GAP))
-    if len(items) > limit:
-        say(f"{' ' * GAP}... and {len(items) - limit:,} more, which --json lists")
+    say_more(len(items) - limit, "--json")
+
+
+def say_more(count: int, option: str = "--all") -> None:
+    if count > 0:
+        say(f"{' ' * GAP}... and {count:,} more, which {option} lists")
 
 
 def show_conditions(title: str, requirements: Iterable[Requirement]) -> None:
-    table(((each.condition, _source_of(each)) for each in requirements), title=title)
+    rows = [(each.condition, named(each.node) if each.node else each.reason) for each in requirements]
+    table(rows, title=title)
 
 
-def _source_of(requirement: Requirement) -> str:
-    node = requirement.node
-    if node is None:
-        return requirement.reason
-    return f"{node.label} ({node.call.name})" + (f", at {node.location}" if node.location else "")
+def named(node: Node) -> Name:
+    return Name(f"{node.label} ({node.call.name})" + (f", at {node.location}" if node.location else ""))
 
 
 def list_assumptions(assumptions: Iterable[Assumption], given: Iterable[str] = ()) -> None:

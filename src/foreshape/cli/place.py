@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from foreshape.cli import records
-from foreshape.cli.figures import figure
+from foreshape.cli.figures import MAX_CELL, figure
 from foreshape.cli.options import Request, model_options, parse_pairs
-from foreshape.cli.output import counted, listing, print_json, say, table
+from foreshape.cli.output import Name, counted, listing, named, print_json, say, short_table, table
 
 if TYPE_CHECKING:
     from foreshape.analyses.placement import Placement
@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     "--pin", "pins", multiple=True, metavar="NAME=DEVICE",
     help="Put an input, weight, output or type of operator elsewhere: mask=cpu,TopK=cpu.",
 )  # fmt: skip
-@click.option("--all", "whole", is_flag=True, help="List the device of every tensor, and its node's stream.")
+@click.option(
+    "--all", "whole", is_flag=True, help="List every copy and sync, and the device of every tensor."
+)
 def command(request: Request, target: str, pins: Sequence[str], whole: bool) -> None:
     """Show where MODEL's tensors lie, every copy and forced sync, and what stops a CUDA graph capture."""
     pinned = parse_pairs(pins, "--pin", "mask=cpu")
@@ -46,7 +48,7 @@ def command(request: Request, target: str, pins: Sequence[str], whole: bool) -> 
         header=("Device", "Stream", "Count"),
         right=[2],
     )
-    _show_crossings(placement, result.schedule)
+    _show_crossings(placement, result.schedule, whole)
     _show_capture(placement)
 
 
@@ -59,25 +61,26 @@ def _show_tensors(placement: Placement, schedule: Schedule) -> None:
     table(rows, title="Tensors", header=("", "Type", "Device", "Stream"))
 
 
-def _show_crossings(placement: Placement, schedule: Schedule) -> None:
+def _show_crossings(placement: Placement, schedule: Schedule, whole: bool) -> None:
     from foreshape.analyses.cost.units import format_bytes
 
+    width = None if whole else MAX_CELL
     copies = [
         (
             each.tensor,
             each.source,
             each.destination,
-            figure(each.bytes, format_bytes, schedule),
+            figure(each.bytes, format_bytes, schedule, width),
             _named(each.node),
         )
         for each in placement.copies
     ]
-    table(copies, title="Copies", header=("Tensor", "From", "To", "Bytes", "For"))
+    short_table(copies, "Copies", ("Tensor", "From", "To", "Bytes", "For"), whole)
     syncs = [
-        (_named(each.node), figure(each.times, "{:,}".format, schedule), each.cause)
+        (_named(each.node), figure(each.times, "{:,}".format, schedule, width), Name(each.cause))
         for each in placement.syncs
     ]
-    table(syncs, title="Syncs", header=("At", "Times", "Cause"))
+    short_table(syncs, "Syncs", ("At", "Times", "Cause"), whole)
 
 
 def _show_capture(placement: Placement) -> None:
@@ -87,16 +90,14 @@ def _show_capture(placement: Placement) -> None:
         False: ("a CUDA graph cannot capture the run", "red"),
         None: ("operators with no rule may stop a CUDA graph capture", "yellow"),
     }[placement.capturable]
-    listed = {(each.node, each.cause) for each in placement.syncs}
+    listed = {(each.node, each.cause) for each in (*placement.syncs, *placement.copies)}
     listing([each for each in placement.blockers if each not in listed], title="Other obstacles to a capture")
     listing(placement.unchecked, title="Not checked, for want of a rule")
     say(f"{tally}: {verdict}", bold=True, fg=color)
 
 
 def _named(node: Node | None) -> str:
-    if node is None:
-        return "an output"
-    return f"{node.label} ({node.call.name})" + (f", {node.location}" if node.location else "")
+    return named(node) if node else "an output"
 
 
 def _record(placement: Placement) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from foreshape.cli.options import Request, model_options
+from foreshape.cli.options import Request, model_options, output_option
 from foreshape.cli.output import complain, print_json, say
 from foreshape.cli.shard import Spread, mesh_options
 from foreshape.errors import ForeshapeError, UsageError
@@ -22,10 +22,7 @@ if TYPE_CHECKING:
 @click.command("report")
 @model_options
 @mesh_options
-@click.option(
-    "-o", "--output", type=click.Path(path_type=Path), default="report.html", show_default=True,
-    help="The page to write.",
-)  # fmt: skip
+@output_option("The page to write.", default="report.html")
 def command(request: Request, spread: Spread, output: Path) -> None:
     """Write one HTML page about MODEL, which works offline.
 
@@ -34,12 +31,15 @@ def command(request: Request, spread: Spread, output: Path) -> None:
     """
     if output.exists() and os.path.exists(request.model) and output.samefile(request.model):
         raise UsageError(f"{output} is the model; give another name for the page")
+    if spread.at and not spread.is_asked:
+        raise UsageError("--at goes with --mesh; the page opens at the sizes given with --dim")
     result = request.infer(strict=False)
     plan = _plan(request, result, spread) if spread.is_asked and not result.faults else None
     result.report(output, plan=plan, title=os.path.basename(request.model))
-    print_json({"output": output, "faults": list(map(str, result.faults))}) if request.as_json else say(
-        f"Wrote {output}"
-    )
+    if request.as_json:
+        print_json({"output": output, "faults": list(map(str, result.faults))})
+    else:
+        say(f"Wrote {output}.")
     if result.faults:
         complain(f"error: {result.faults[0]}")
         raise click.exceptions.Exit(1)

@@ -26,7 +26,7 @@ def carry_external_data(model: ModelProto, folder: Path, out: Path, undo: ExitSt
         source = _real(folder / location)
         if source == _real(out):
             raise UsageError(f"cannot write {out}: it holds the model's external data")
-        if destination == folder:
+        if destination == folder or (out.exists() and not out.is_file()):  # nothing lies beside a device
             continue
         if os.path.isabs(location) or not source.is_relative_to(folder):
             raise UsageError(

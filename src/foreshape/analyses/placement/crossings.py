@@ -50,7 +50,7 @@ class Crossings:
         if cause_to_wait:
             self.sync(node, cause_to_wait)
         elif HOST in (copy.source, device):
-            self._plan.blockers.append(Blocker(node, f'"{name}" is copied from {copy.source} to {device}'))
+            self._plan.blockers.append(Blocker(node, copy.cause))
 
     def _repeat_of(self, node: Node | None) -> Repeat | None:
         return self._schedule.repeats.get(node) if node else None

@@ -9,21 +9,8 @@ from foreshape.analyses.schedule import HOST, Schedule
 from foreshape.errors import UsageError
 
 KINDS: Final = (
-    "cpu",
-    "cuda",
-    "gpu",
-    "hip",
-    "rocm",
-    "mps",
-    "xpu",
-    "npu",
-    "hpu",
-    "mtia",
-    "xla",
-    "tpu",
-    "dml",
-    "webgpu",
-)
+    "cpu", "cuda", "hip", "rocm", "mps", "xpu", "npu", "hpu", "mtia", "xla", "tpu", "dml", "webgpu",
+)  # fmt: skip
 
 
 class Pins:
@@ -66,7 +53,8 @@ class Pins:
 
 
 def _checked(device: object) -> str:
-    found = re.fullmatch(r"([a-z]+)(?::(\d{1,4}))?", str(device).strip().lower())
+    text = re.sub("^gpu", "cuda", str(device).strip().lower())
+    found = re.fullmatch(r"([a-z]+)(?::(\d{1,4}))?", text)
     if found is None or found[1] not in KINDS:
         raise UsageError(f"{str(device)!r} is not a device; write it like cuda, cuda:1, mps or cpu")
     return found[1] if found[1] == HOST or found[2] is None else f"{found[1]}:{int(found[2])}"

@@ -31,6 +31,11 @@ class Copy(NamedTuple):
     def stream(self) -> str:
         return "-to-".join(ON_HOST if end == HOST else "device" for end in (self.source, self.destination))
 
+    @property
+    def cause(self) -> str:
+        """As a blocker gives it."""
+        return f'"{self.tensor}" is copied from {self.source} to {self.destination}'
+
     def __str__(self) -> str:
         reader = f"node {self.node.label}" if self.node else "an output"
         return f'"{self.tensor}", {self.bytes} bytes, from {self.source} to {self.destination}, for {reader}'
