@@ -1,9 +1,10 @@
 """Dry runs beside FakeTensorMode and the meta device, and held against real runs."""
 
 import copy
+import gc
 import resource
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import geometric_mean
 from typing import Any
 
@@ -13,12 +14,14 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 
 import foreshape as fs
 from benchmarks.architectures import ARCHITECTURES, Architecture
-from benchmarks.support import best_cpu_time, in_fresh_process, print_table
+from benchmarks.support import best_cpu_time, cpu_time, in_fresh_process, print_table
 from foreshape.dims import substitute, substitute_in
 from foreshape.torch import dry_run
 from foreshape.torch.dry.arguments import tensors_by_path
 
 TIMED = {"llama": 16, "bert": 12, "t5": 6, "resnet": 8, "convnext": 8, "unet": 2}  # with depths
+TURNS = 10
+BUDGET = 1.2  # seconds, for one route on one model
 COMPARED = {
     "Symbolic sizes": {"symbolic": "fs.infer", "symbolic fake": "FakeTensorMode"},
     "Fixed sizes": {
@@ -121,14 +124,19 @@ def _times(architecture: Architecture, depth: int) -> dict[str, float]:
         "meta": meta,
     }
     with torch.no_grad():
-        times = {name: _milliseconds(call) for name, call in plain.items()}
-    tracked = {"tracked": dry, "tracked fake": fixed_fake, "tracked meta": meta}
-    return times | {name: _milliseconds(call) for name, call in tracked.items()}
+        times = _milliseconds(plain)
+    return times | _milliseconds({"tracked": dry, "tracked fake": fixed_fake, "tracked meta": meta})
 
 
-def _milliseconds(call: Callable[[], object]) -> float:
-    call()  # each side imports more at its first call, and fills its caches
-    return 1000 * best_cpu_time(call, repeats=10, budget=0.3)
+def _milliseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """The best of several turns, so that a busy spell slows all alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(TURNS):
+        for name, call in calls.items():
+            if turn < 2 or sum(times[name]) < BUDGET:
+                gc.freeze()  # or collecting before each call would take longer than the call
+                times[name].append(cpu_time(call))
+    return {name: 1000 * min(each) for name, each in times.items()}
 
 
 def _huge(is_dry: bool) -> tuple[float, float]:

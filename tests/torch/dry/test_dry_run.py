@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.modules import Encoder, RealRun, claimed, convnet, described
 from torch import nn
+from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 import foreshape as fs
@@ -157,6 +158,8 @@ def test_known_values_are_those_of_a_real_run():
     with dry_run() as run:
         found = _known_values()
     assert found == _known_values()
+    with dry_run(), torch.no_grad():
+        assert _known_values() == _known_values() == found  # the second is replayed
     assert not run.result.guards
     assert not run.result.unknowns
 
@@ -182,6 +185,8 @@ def test_what_is_overwritten_with_unknown_data_is_unknown_through_every_view():
         base[1:].normal_()
         with pytest.raises(UnknownValue):
             view.tolist()
+        with pytest.raises(UnknownValue):
+            torch.empty(3).sum().item()
         with pytest.raises(UnknownValue):
             nn.LayerNorm(3)(torch.ones(3)).tolist()
 
@@ -333,6 +338,19 @@ def test_loaders_checks_and_compiled_code_do_not_stop_it():
         assert torch.compile(code, backend="eager")(drawn).shape == (4, 3)
     torch.compile(code, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
     assert len(graphs) == 1
+
+
+def test_packed_sequences_run_forward_and_backward():
+    def code():
+        x = torch.randn(3, 5, 2, requires_grad=True)
+        packed = rnn.pack_padded_sequence(x, [2, 4, 3], batch_first=True, enforce_sorted=False)
+        y, lengths = rnn.pad_packed_sequence(nn.LSTM(2, 4)(packed)[0])
+        y.sum().backward()
+        return described([y, x.grad]), lengths.tolist()
+
+    with dry_run():
+        found = code()
+    assert found == code()
 
 
 def test_a_table_cached_in_a_dry_run_still_serves_real_code():

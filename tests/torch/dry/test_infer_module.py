@@ -150,7 +150,7 @@ def test_one_mask_gives_one_count_until_it_is_overwritten():
         mask.logical_not_()
         return kept, mask.nonzero()
 
-    result = fs.infer(code, inputs=["float32[n]"] * 2)
+    result = fs.infer(code, inputs=["float32[n]"] * 2, assume=["n >= 1"])
     assert [each.shape[0] for each in result.outputs] == [each.symbol for each in result.unknowns]
     assert not result.check().undecided
 

@@ -19,7 +19,7 @@ _OF_SIZES_ALONE: Final = ("ones_like", "zeros_like", "full_like", "new_ones", "n
 
 
 def reads_no_data(call: AtenCall) -> bool:
-    return call.overload._opname in _OF_SIZES_ALONE
+    return call.overload._opname in _OF_SIZES_ALONE or "empty" in call.name
 
 
 def steps_behind(tape: Tape, index: int) -> list[int] | None:
@@ -42,8 +42,8 @@ def steps_behind(tape: Tape, index: int) -> list[int] | None:
         call, inputs, first, _ = tape.steps[position]
         is_writer = not storages.isdisjoint(tape.writes.get(position, ()))
         if is_writer or not wanted.isdisjoint(range(first, first + call.output_count)):
-            is_arbitrary = torch.Tag.nondeterministic_seeded in call.overload.tags or "empty" in call.name
-            if is_arbitrary or not (reads_no_data(call) or all(map(want, inputs))):
+            is_random = torch.Tag.nondeterministic_seeded in call.overload.tags
+            if is_random or not (reads_no_data(call) or all(map(want, inputs))):
                 return None
             found.append(position)
     return found[::-1]

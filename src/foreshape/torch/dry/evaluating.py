@@ -55,14 +55,22 @@ def evaluate(tape: Tape, index: int, number_of: Callable[[Atom], int | None]) ->
     """What a tensor holds by now, or None if that rests on a weight, on chance or on anything large."""
     with really():
         try:
-            return _Evaluation(tape, number_of).of(index)
+            first = _Evaluation(tape, number_of, junk=0)
+            data = first.of(index)
+            if first.met_junk and not data.tensor.equal(
+                _Evaluation(tape, number_of, junk=113).of(index).tensor
+            ):
+                return None
+            return data
         except _NotKnown:
             return None
 
 
 class _Evaluation:
-    def __init__(self, tape: Tape, number_of: Callable[[Atom], int | None]) -> None:
-        self._tape, self._number_of = tape, number_of
+    def __init__(self, tape: Tape, number_of: Callable[[Atom], int | None], junk: int) -> None:
+        """`junk` fills the memory that was never written. An answer must not depend on it."""
+        self.met_junk = False
+        self._tape, self._number_of, self._junk = tape, number_of, junk
         self._real: dict[int, torch.Tensor] = {}
         self._inputs: list[int] = []
         self._sizes: dict[Atom, int] = {}
@@ -79,6 +87,9 @@ class _Evaluation:
             is_shaped = reads_no_data(call)
             given = [self._filled(i, 0) if is_shaped else self._load(i) for i in inputs]
             self._real.update(enumerate(run_kernel(call, given, self._plain), first))
+            if "empty" in call.name:
+                self._real[first].fill_(self._junk)
+                self.met_junk = True
         return Data(self._load(index), self._inputs, frozenset(self._sizes))
 
     def _load(self, index: int) -> torch.Tensor:

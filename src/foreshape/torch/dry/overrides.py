@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Final
 import torch
 
 from foreshape.torch.dry.devices import stand_in
+from foreshape.torch.dry.evaluating import really
 from foreshape.torch.dry.symbols import to_torch
 from foreshape.torch.dry.tensors import DryTensor
 from foreshape.torch.numbers import number_of
@@ -121,6 +122,26 @@ def _attention(_: Functions, query: DryTensor, *args: Any, **kwargs: Any) -> Any
         return NotImplemented
     named: Any = dict(zip(("key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | kwargs
     return torch.nn.functional.scaled_dot_product_attention(query, **named | {"dropout_p": 0.0})
+
+
+@_overrides(torch._pack_padded_sequence)
+def _pack(mode: Functions, x: DryTensor, lengths: DryTensor, batch_first: bool) -> Any:
+    """C++ reads the lengths from memory, backward too. So it packs real positions, which pick from `x`."""
+    given, (outer, inner) = mode.reader.read([lengths._index], lambda each: each), map(int, x.shape[:2])
+    with really():
+        places = torch.arange(outer * inner).view(outer, inner)
+        places, batch_sizes = torch._pack_padded_sequence(places, torch.as_tensor(given), batch_first)
+    return x.flatten(0, 1)[places], batch_sizes
+
+
+@_overrides(torch._pad_packed_sequence)
+def _unpack(
+    mode: Functions, x: DryTensor, batch_sizes: DryTensor, first: bool, padding: Any, total: int
+) -> Any:
+    given, count = mode.reader.read([batch_sizes._index], lambda each: each), int(x.shape[0])
+    with really():
+        places, lengths = torch._pad_packed_sequence(torch.arange(count), given, first, count, int(total))
+    return torch.cat([x, x.new_full((1, *x.shape[1:]), padding)])[places], lengths
 
 
 def _upsampling(name: str) -> None:

@@ -10,7 +10,7 @@ from operator import attrgetter, itemgetter
 from typing import Any, Final, NamedTuple
 
 from foreshape.torch.calls import AtenCall
-from foreshape.torch.dry.tape import Site, Storage, Tape
+from foreshape.torch.dry.tape import Site, Source, Storage, Tape
 from foreshape.torch.dry.tensors import DryTensor, Form, dry_tensor
 from foreshape.types import Tensor
 
@@ -32,12 +32,13 @@ class Recipe(NamedTuple):
     made: Sequence[Tensor]
     owners: _Pick  # of all that is made
     valued: Sequence[int]  # the positions in `made` of those with known elements
+    literals: Sequence[tuple[int, Source]]  # those in `made` that no step makes, as `torch.tensor` does
     releases: Sequence[tuple[int, int]]  # an owner, and how many of the steps have run by then
     results: Sequence[_Result]
     container: Any  # the type of what holds the results; None for a lone tensor
 
     def replay(self, tape: Tape, tensors: Sequence[DryTensor], site: Site) -> Any:
-        steps, made, pick_owners, valued, releases, results, container = self
+        steps, made, pick_owners, valued, literals, releases, results, container = self
         first, done = len(tape.types), len(tape.steps)
         new = range(first, first + len(made))
         slots = (*map(_INDEX, tensors), *new)
@@ -47,6 +48,8 @@ class Recipe(NamedTuple):
         tape.owners += pick_owners((*map(_OWNER, tensors), *new))
         for position in valued:
             tape.note_valued(first + position)
+        for position, source in literals:
+            tape.sources[first + position] = source
         for owner, after in releases:
             tape.releases[slots[owner]] = done + after
         holders: list[Any] = [*tensors]
@@ -81,10 +84,11 @@ def recipe_of(tape: Tape, tensors: Sequence[DryTensor], first: int, done: int, r
         index: slots[index] for index in new
     }
     steps = tape.steps[done:]
+    literals = [(index - first, tape.sources[index]) for index in new if index in tape.sources]
     kept = {each._memory.owner for each in results}
     passing = [index for index in new if tape.owners[index] == index and index not in kept]
     if (
-        len(new) != sum(call.output_count for call, *_ in steps)
+        any(tape.types[first + i].value is None for i, _ in literals)
         or any(site.is_read or not slots.keys() >= {*inputs} for _, inputs, _, site in steps)
         or not tape.writes.keys().isdisjoint(range(done, len(tape.steps)))
         or not all(index in tape.releases for index in passing)
@@ -99,6 +103,7 @@ def recipe_of(tape: Tape, tensors: Sequence[DryTensor], first: int, done: int, r
         made,
         _picker([owners[tape.owners[index]] for index in new]),
         [i for i, each in enumerate(made) if each.value is not None or each.span is not None],
+        literals,
         [(slots[index], tape.releases[index] - done) for index in passing],
         [
             _Result(same[id(each)], None, None)
