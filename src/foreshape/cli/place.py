@@ -90,7 +90,8 @@ def _show_capture(placement: Placement) -> None:
         False: ("a CUDA graph cannot capture the run", "red"),
         None: ("operators with no rule may stop a CUDA graph capture", "yellow"),
     }[placement.capturable]
-    listed = {(each.node, each.cause) for each in (*placement.syncs, *placement.copies)}
+    listed = {(each.node, each.cause) for each in placement.syncs}
+    listed |= {(each.node, each.cause) for each in placement.copies}
     listing([each for each in placement.blockers if each not in listed], title="Other obstacles to a capture")
     listing(placement.unchecked, title="Not checked, for want of a rule")
     say(f"{tally}: {verdict}", bold=True, fg=color)

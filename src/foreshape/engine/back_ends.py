@@ -78,7 +78,7 @@ def to_array(tensor: Tensor) -> Any:
     """The elements of a tensor whose value is all numbers."""
     import numpy as np
 
-    return np.array(tensor.elements, tensor.dtype).reshape(tensor.dims)  # type: ignore[arg-type]
+    return np.array(tensor.elements, tensor.dtype).reshape(tensor.dims)
 
 
 def type_of_result(array: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Final, Generic, NamedTuple, TypeVar
+from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from foreshape import registry
 
@@ -32,7 +32,7 @@ class Cache(Generic[_Answer]):
         return Statistics(hits, misses, size, self._capacity)
 
 
-_CACHES: dict[str, Cache[object]] = {}
+_CACHES: dict[str, Cache[Any]] = {}
 
 
 def cache_statistics() -> dict[str, Statistics]:

@@ -37,7 +37,7 @@ def make_call(
     else:
         protos = [_attribute(name, schema.definition, *each) for each in given.items()]
         values = {each.name: decode_attribute(each) for each in protos}
-        count = outputs or values.get("num_outputs") or _usual_count(name, schema.definition)
+        count: Any = outputs or values.get("num_outputs") or _usual_count(name, schema.definition)
         call = OnnxCall(domain, op_type, version, values, count, {each.name: each.type for each in protos})
     if call.operator is None:
         raise UsageError(_no_rule(name, opset))
@@ -50,7 +50,8 @@ def make_call(
 
 def _attribute(name: str, schema: defs.OpSchema, key: str, value: Any) -> AttributeProto:
     """As a model would hold it, so that a float is rounded as it would be there."""
-    kind = schema.attributes[key].type.value if key in schema.attributes else None
+    formal: Any = schema.attributes.get(key)
+    kind = formal and formal.type.value
     if kind == AttributeProto.GRAPH:
         raise UsageError(f"{name} has a subgraph; put it in a model, and call infer")
     try:

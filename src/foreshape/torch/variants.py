@@ -90,7 +90,7 @@ def _origin(overload: OpOverload) -> tuple[OpOverload, _Derive] | None:
 
 
 def _overloads(name: str) -> Iterator[OpOverload]:
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     for each in packet.overloads() if hasattr(packet, "overloads") else ():
         yield getattr(packet, each)
 

@@ -9,9 +9,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from foreshape.analyses.cost.envelope import contenders
-from foreshape.analyses.schedule import UNCOUNTED, Schedule, bytes_of, total
+from foreshape.analyses.schedule import UNCOUNTED, Schedule, bytes_of
 from foreshape.analyses.schedule.amounts import counted_part, is_counted
-from foreshape.dims import Dim
+from foreshape.dims import Dim, total
 from foreshape.dims.expr import MAX, Terms, from_terms, terms_of
 from foreshape.dims.forms import extreme
 

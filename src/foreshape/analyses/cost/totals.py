@@ -10,10 +10,10 @@ from typing import Final, NamedTuple
 
 from foreshape.analyses.cost.liveness import Liveness, Moment, Peak
 from foreshape.analyses.cost.work import Work, is_view, work_of
-from foreshape.analyses.schedule import UNCOUNTED, Repeat, Schedule, Step, elements_of, total
+from foreshape.analyses.schedule import UNCOUNTED, Repeat, Schedule, Step, elements_of
 from foreshape.analyses.schedule.amounts import bounds_of, counted_part, is_counted
 from foreshape.analyses.schedule.traits import BUFFERS
-from foreshape.dims import Dim, Unknown, symbols_of
+from foreshape.dims import Dim, Unknown, symbols_of, total
 from foreshape.graph import Node
 from foreshape.types import Tensor
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from foreshape.analyses.schedule import UNCOUNTED, Flops, Step, bytes_of, elements_of, total
+from foreshape.analyses.schedule import UNCOUNTED, Flops, Step, bytes_of, elements_of
 from foreshape.axes import AxisMap, Label, Term
-from foreshape.dims import Dim, Expr, product
+from foreshape.dims import Dim, Expr, product, total
 from foreshape.errors import ShapeError, Undecided
 from foreshape.types import Tensor
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from foreshape.analyses.schedule import HOST, total
-from foreshape.dims import Dim
+from foreshape.analyses.schedule import HOST
+from foreshape.dims import Dim, total
 from foreshape.graph import Node
 
 COMPUTE: Final = "compute"

@@ -1,12 +1,11 @@
 """Counts of bytes and operations. What cannot be counted is a symbol, so that it never passes for zero."""
 
-from collections.abc import Iterable
 from functools import lru_cache
 from math import inf
 from typing import Final
 
-from foreshape.dims import Dim, Facts, ceil_divide, product, symbol
-from foreshape.dims.expr import CACHE_SIZE, UNKNOWN, Terms, from_terms
+from foreshape.dims import Dim, Facts, ceil_divide, product, symbol, total
+from foreshape.dims.expr import CACHE_SIZE, UNKNOWN, from_terms
 from foreshape.types import Optional, Sequence, Tensor, Type
 from foreshape.types.dtypes import BITS
 
@@ -42,20 +41,6 @@ def bytes_of(each: Type | None) -> Dim:
     if each.item is None:
         return each.length * UNCOUNTED
     return bytes_of(each.item) * (1 if each.ragged else each.length)
-
-
-def total(amounts: Iterable[Dim]) -> Dim:
-    """`sum`, without making each partial sum."""
-    number = 0
-    terms: Terms = {}
-    for amount in amounts:
-        if isinstance(amount, int):
-            number += amount
-            continue
-        number += amount.constant
-        for monomial, factor in amount.terms.items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-    return from_terms(terms, number)
 
 
 def bounds_of(amount: Dim, facts: Facts) -> tuple[int, int | None]:

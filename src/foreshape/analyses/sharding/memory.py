@@ -5,11 +5,11 @@ from functools import cache
 from typing import NamedTuple
 
 from foreshape.analyses.cost.liveness import Liveness
-from foreshape.analyses.schedule import Schedule, bytes_of, total
+from foreshape.analyses.schedule import Schedule, bytes_of
 from foreshape.analyses.sharding.collectives import Step
 from foreshape.analyses.sharding.layouts import Layout, Mesh
 from foreshape.analyses.sharding.pieces import Sharded
-from foreshape.dims import Dim
+from foreshape.dims import Dim, total
 from foreshape.graph import Node
 from foreshape.types import Tensor, Type
 

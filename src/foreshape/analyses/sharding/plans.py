@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any, Final
 
 from foreshape.analyses.lookup import NoSuchTensor
-from foreshape.analyses.schedule import Schedule, total
+from foreshape.analyses.schedule import Schedule
 from foreshape.analyses.sharding.collectives import Collective, collectives_on, steps_of
 from foreshape.analyses.sharding.layouts import format_layout
 from foreshape.analyses.sharding.memory import RankMemory, memory_of
 from foreshape.analyses.sharding.narrowing import slice_early
 from foreshape.analyses.sharding.pieces import Sharded, block_conditions
 from foreshape.analyses.sharding.search import Problem, solve
-from foreshape.dims import Comparison, Dim, Requirement, Run
+from foreshape.dims import Comparison, Dim, Requirement, Run, total
 from foreshape.graph import Node
 from foreshape.types import Tensor, Type
 

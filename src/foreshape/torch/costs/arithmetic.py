@@ -13,8 +13,8 @@ from foreshape.analyses.cost.conventions import (
     per_input,
     per_output,
 )
-from foreshape.analyses.schedule import Flops, total
-from foreshape.dims import product
+from foreshape.analyses.schedule import Flops
+from foreshape.dims import product, total
 from foreshape.torch.calls import AtenCall
 from foreshape.torch.costs.names import family_of, table
 from foreshape.torch.costs.products import PRODUCTS
