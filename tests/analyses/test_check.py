@@ -178,3 +178,33 @@ def test_stale_declarations(declared, difference):
     found = checked(f"(float[n, 3] x) => ({declared} y) {{ y = Concat<axis = 0>(x, x) }}")
     assert found.runs is True
     assert [difference in str(each) for each in found.stale] == [True] * bool(difference)
+
+
+@pytest.mark.parametrize(("last", "is_proved"), [(99, True), (100, False)])
+def test_indices_cut_from_a_constant_are_within_its_range(last, is_proved):
+    ids = ", ".join(map(str, [*range(99), last]))
+    text = f"""(float[seq] x, float[100] table) => (float[] y)
+        <int64[100] ids = {{{ids}}}, int64[1] z = {{0}}> {{
+        n = Shape(x) cut = Slice(ids, z, n) row = Unsqueeze(cut, z) y = Gather(table, row) }}"""
+    found = checked(text)
+    assert not found.faults and bool(found.unchecked) is not is_proved
+    model = parse(text)
+    assert runs(open_session(model), fs.infer(model), {"seq": 100}) is is_proved
+
+
+PER_ROW = """(float[batch, seq] x, float[rows] table) => (float[] y)
+    <int64 zero = {0}, int64 one = {1}, int64[2] flat = {0, -1}> {
+    sizes = Shape(x) n = Gather(sizes, one) positions = Range(zero, n, one) spread = Expand(positions, sizes)
+    ["lookup"] found = Gather(table, spread)
+    %s
+}"""
+
+
+def test_a_clash_is_named_and_not_the_empty_batch_that_would_hide_it():
+    found = checked(PER_ROW % "y = Reshape(found, flat)", seq=80, rows=70)
+    assert found.runs is False and [fault.node.label for fault in found.faults] == ["lookup"]
+
+
+def test_sizes_that_suit_only_an_empty_batch_are_said_to():
+    found = checked(PER_ROW % "y = Relu(found)", seq=80, rows=70)
+    assert found.runs is None and found.emptied == ["batch"] and "only on empty inputs" in found.verdict

@@ -5,6 +5,7 @@ import stat
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -251,3 +252,14 @@ def test_keep_output_names(declared, written, tmp_path):
     annotate_file(tmp_path / "in.onnxtxt", tmp_path / "out.onnx", keep_output_names=True)
     dims = onnx.load(tmp_path / "out.onnx").graph.output[0].type.tensor_type.shape.dim
     assert [dim.dim_value or dim.dim_param for dim in dims] == written
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs named pipes")
+def test_no_external_data_is_copied_beside_a_pipe(tmp_path):
+    source, pipe = save_external(tmp_path / "from" / "model.onnx"), tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit(pipe.read_bytes)
+        annotate_file(source, pipe)
+    assert onnx.load_from_string(received.result()).graph.value_info
+    assert names_in(tmp_path) == ["from", "pipe"]

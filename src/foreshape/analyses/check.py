@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from foreshape.analyses.emptied import emptied_sizes
 from foreshape.analyses.entailment import contradict
 from foreshape.analyses.indices import review_indices
 from foreshape.analyses.nearest import Sizes, broken_by, nearest_that_work
@@ -33,6 +34,7 @@ class Check:
     guards: list[Requirement]
     stale: list[Stale]
     assumptions: list[Assumption]
+    emptied: list[str]  # the free sizes that must be 0
 
     @property
     def verdict(self) -> str:
@@ -42,6 +44,8 @@ class Check:
         at += " within its guards" if self.guards else ""
         if self.runs:
             return f"The model runs{at or ' at any sizes'}."
+        if self.emptied:
+            return f"The model can run{at} only on empty inputs, with {' and '.join(self.emptied)} at 0."
         is_open = self.undecided or self.unchecked
         if self.requirements and is_open:
             return (
@@ -78,11 +82,12 @@ def check(inference: Inference, rebind: Rebind, unbind: Callable[[], Inference |
     if faults or contradict([each.condition for each in requirements]):
         runs = False
     broken, nearest = _diagnose(sizes, faults, rebind, unbind()) if runs is False and sizes else ([], [])
+    emptied = emptied_sizes(inference, requirements)
     # At sizes that fail, a declaration cannot be held against anything.
     stale = [] if runs is False and sizes else stale_declarations(inference)
     return Check(
         sizes, runs, faults, broken, nearest, requirements, undecided, unchecked, inference.guards, stale,
-        assumptions,
+        assumptions, emptied,
     )  # fmt: skip
 
 

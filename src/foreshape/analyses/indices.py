@@ -21,6 +21,21 @@ from foreshape.graph import Call, Graph, Node
 from foreshape.types import INTEGER_RANGES, Tensor, Type
 
 _MARKER: Final = symbol("\0index", VALUE)
+# Each element that these give is one of their first input's.
+_PICKING: Final = frozenset(
+    [
+        "Expand",
+        "Flatten",
+        "Gather",
+        "Identity",
+        "Reshape",
+        "Slice",
+        "Squeeze",
+        "Tile",
+        "Transpose",
+        "Unsqueeze",
+    ]
+)
 
 
 class Lookup(NamedTuple):
@@ -63,22 +78,39 @@ def review_indices(inference: Inference) -> Review:
 
 def _decide(lookup: Lookup, inference: Inference, evaluator: Evaluator, review: Review) -> bool:
     """Compute the indices, and give them to the rule. False if that does not settle it."""
-    with inference.run:
-        array = evaluator.array(lookup.indices)
-    if array is None:
-        return False
     node = lookup.node
     inputs = [inference.types.get(name) for name in node.inputs]
-    inputs[lookup.position] = Tensor.from_array(array)
+    given = inputs[lookup.position]
+    assert isinstance(given, Tensor)
+    with inference.run:
+        array = evaluator.array(lookup.indices)
+        span = _picked_from(lookup.indices, inference.graph, evaluator) if array is None else None
+    if array is None and span is None:
+        return False
+    inputs[lookup.position] = (
+        Tensor(given.dtype, given.shape, span=span) if span else Tensor.from_array(array)
+    )
     with Run() as run:
         run.facts = inference.run.facts.copy()
         run.facts.seniority = dict(run.facts.seniority)
         try:
             apply_rule(node.call, inputs)
         except ShapeError as error:
+            if span:  # the element that is out of range may never be picked
+                return False
             review.faults.append(Fault(node, error.with_traceback(None), inference.graph, inputs))
             return True
     return not run.requirements
+
+
+def _picked_from(name: str, graph: Graph, evaluator: Evaluator) -> tuple[int, int] | None:
+    """The range of a constant of which this tensor holds some elements, as BERT's positions do."""
+    while (array := evaluator.array(name)) is None:
+        node = graph.producers.get(name)
+        if node is None or node.call.name not in _PICKING:
+            return None
+        name = node.inputs[0]
+    return (int(array.min()), int(array.max())) if array.size else None
 
 
 def _lookups(graph: Graph, types: Mapping[str, Type]) -> Iterator[Lookup]:

@@ -34,7 +34,13 @@ class Result(Costing, Sharding, Mapping[str, Type]):
     ) -> None:
         """`infer` works the model out at the given sizes; `bind` calls it again."""
         self._infer, self._dims, self._strict = infer, dict(dims), strict
-        self.inference = infer(dims).raise_faults() if strict else infer(dims)
+        self.inference = infer(dims)
+        if self.inference.faults:
+            from foreshape.analyses.emptied import with_telling_faults
+
+            self.inference = with_telling_faults(self.inference, lambda more: infer({**dims, **more}))
+        if strict:
+            self.inference.raise_faults()
 
     def __getitem__(self, name: str) -> Type:
         return self.inference.type_with_value(self._known(name))

@@ -58,6 +58,7 @@ def _record(request: Request, found: Check) -> dict[str, Any]:
         "broken": [records.of_requirement(each) for each in found.broken],
         "nearest": found.nearest,
         "requirements": [records.of_requirement(each) for each in found.requirements],
+        "emptied": found.emptied,
         "guards": [records.of_requirement(each) for each in found.guards],
         "undecided": [records.of_requirement(each) for each in found.undecided],
         "unchecked": [{**records.of_node(each.node), "reason": each.reason} for each in found.unchecked],
