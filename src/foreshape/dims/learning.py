@@ -94,13 +94,8 @@ def _break_up(facts: Facts, condition: Condition) -> list[bool | Condition]:
 
 
 def _is_narrow(option: Truth) -> bool:
-    """An equality of two bulky formulas is dear to suppose, and hardly ever implies another option."""
-    return (
-        isinstance(option, bool)
-        or option.relation != ZERO
-        or len(option.expr.terms) < 2
-        or option.expr.is_plain
-    )
+    """A comparison of two bulky formulas is dear to suppose, and hardly ever implies another option."""
+    return isinstance(option, bool) or len(option.expr.terms) < 2 or option.expr.is_plain
 
 
 def _each_operand(comparison: Comparison) -> list[Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Final, TypeAlias
 
 from foreshape import dims
-from foreshape.dims import Dim, Expr, Truth, at_least, choose, proves
+from foreshape.dims import Dim, Expr, Truth, at_least, choose
 from foreshape.rules import reals
 from foreshape.types import FLOATS, INTEGER_RANGES, Element, Real
 from foreshape.types.tensor import is_ordinary
@@ -44,7 +44,8 @@ def _fit_integer(element: Dim, dtype: str) -> Dim | None:
         return (element - low) % (high - low + 1) + low
     if dtype == "int64":  # only a sentinel in the formula could make it wrap
         return element if max(map(abs, [element.constant, *element.terms.values()])) < 1 << 62 else None
-    if proves(at_least(element, low)) and proves(at_least(high, element)):
+    least, most = dims.bounds(element)
+    if low <= least and most <= high:
         return element
     is_plausible = dtype == "int32" and abs(element.constant) < 1 << 30
     return element if is_plausible and reals.assume_fits(element, 31, dtype) else None

@@ -10,14 +10,16 @@ from foreshape.dims import (
     Dim,
     assume,
     at_least,
+    bounds,
     choose,
     divide_toward_zero,
     equal,
     isqrt,
-    maximum,
     may_assume,
     proves,
 )
+from foreshape.dims.expr import MAX
+from foreshape.dims.forms import extreme
 from foreshape.types import Real
 
 MANTISSA_BITS: Final = {"float32": 24, "float64": 53}
@@ -126,9 +128,11 @@ def rely_on(real: Real, dtype: str) -> bool:
 
 def assume_fits(size: Dim, bits: int, dtype: str) -> bool:
     """Take its magnitude to be below 2**bits. False if it is not, or if nothing may be assumed."""
-    magnitude = size if proves(at_least(size, -(1 << bits))) else maximum(size, -size)
-    if proves(fits := at_least((1 << bits) - 1, magnitude)):
+    low, high = bounds(size)
+    if -(1 << bits) <= low and high < 1 << bits:
         return True
+    magnitude = size if low >= -(1 << bits) else extreme(MAX, (size, -size))
+    fits = at_least((1 << bits) - 1, magnitude)
     if fits is False or not may_assume():
         return False
     assume(f"{magnitude} is below 2**{bits}, so that {dtype} holds it", fits)
