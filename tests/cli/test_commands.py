@@ -205,3 +205,7 @@ def test_outputs_that_repeat_by_layer_are_explained_once(saved):
     shown = invoke("explain", model).stdout
     assert '"k0" is' in shown and '"k1" is' not in shown and 'up to "k1"' in shown and '"k2" is' in shown
     assert list(record("explain", model)) == ["k0", "k1", "k2"]
+
+
+def test_train_may_stand_before_the_model():
+    assert "no_such_package" in invoke("infer", "--train", "no_such_package:make", status=2).stderr

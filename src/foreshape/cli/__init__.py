@@ -40,6 +40,8 @@ class _Commands(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
             ctx.fail(f"{args[0]!r} is not a command; they are {', '.join(COMMANDS)}")
+        if "--train" in args[:-1] and ":" in args[after := args.index("--train") + 1]:
+            args = [*args[:after], "adamw", *args[after:]]  # what follows is the model, and no optimiser
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from foreshape.analyses.schedule import Schedule
     from foreshape.dims import Dim
 
-CUT: Final = "..."
+CUT: Final = " ..."
 MAX_CELL: Final = 56  # characters of a formula in a table of many
 
 
@@ -26,4 +26,6 @@ def figure(amount: Dim, unit: Callable[[int], str], schedule: Schedule, width: i
             return f"{unit(low)} to {unit(high)}"
         return f"at least {unit(low)}" if low else "unknown"
     text = str(amount)
-    return text if width is None or len(text) <= width else text[: width - len(CUT)] + CUT
+    if width is None or len(text) <= width:
+        return text
+    return text[: width - len(CUT)].rsplit(" ", 1)[0] + CUT  # never within a number or a name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,13 +12,11 @@ import click
 from foreshape.cli.options import Request, onnx_options, output_option
 from foreshape.cli.output import complain, print_json, say, table
 from foreshape.cli.verify import parse_feeds
-from foreshape.errors import UsageError
 
 if TYPE_CHECKING:
     from foreshape.api.fold import Folded
 
 PROGRESS_INTERVAL: Final = 2.0  # seconds
-_UNITS: Final = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
 @click.command("fold")
@@ -33,17 +30,15 @@ _UNITS: Final = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
     metavar="[NAME=]FILE",
     help="Verify on your own arrays, as `verify` does.",
 )
-@click.option(
-    "--max-growth", default="1MB", show_default=True, metavar="BYTES", help="What one folded node may add."
-)
+@click.option("--max-growth", metavar="BYTES", help="What one folded node may add: 1MiB unless given.")
 def command(
-    request: Request, output: Path | None, verify: bool, feeds: Sequence[str], max_growth: str
+    request: Request, output: Path | None, verify: bool, feeds: Sequence[str], max_growth: str | None
 ) -> None:
     """Replace the constants and shape arithmetic of MODEL by their results, and remove what is dead.
 
     With --dim for every size, the model becomes static. Without -o, nothing is written.
     """
-    from foreshape.api.fold import fold
+    from foreshape.api.fold import MAX_GROWTH, fold
 
     folded = fold(
         request.model,
@@ -51,7 +46,7 @@ def command(
         inputs=request.inputs,
         assume=request.assume,
         freeze=request.freeze,
-        max_growth=_bytes(max_growth),
+        max_growth=MAX_GROWTH if max_growth is None else _bytes(max_growth),
         progress=_Progress(),
     )
     runs = folded.verify(*parse_feeds(feeds)) if verify or feeds else []
@@ -88,10 +83,9 @@ def _changes(folded: Folded) -> list[tuple[str, int, int]]:
 
 
 def _bytes(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmg]?)(?:i?b)?", text.strip().lower())
-    if found is None:
-        raise UsageError(f"cannot read --max-growth {text!r}; write it like 4096, 64KB or 16MB")
-    return int(float(found[1]) * _UNITS[found[2]])
+    from foreshape.analyses.cost.units import parse_bytes
+
+    return parse_bytes(text)
 
 
 class _Progress:

@@ -7,7 +7,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar
 
 from foreshape.analyses.cost import Cost, Tally
-from foreshape.analyses.cost.totals import ACTIVATIONS
+from foreshape.analyses.cost.totals import ACTIVATIONS, FIGURES
 from foreshape.analyses.requirements import size_requirements
 from foreshape.analyses.schedule import bytes_of
 from foreshape.analyses.sharding.layouts import format_layout
@@ -21,7 +21,6 @@ from foreshape.types import Tensor, Type
 if TYPE_CHECKING:
     from foreshape.analyses.sharding.plans import ShardPlan
 
-FIGURES: Final = ("flops", "other_flops", "parameters", "weight_bytes", "moved_bytes", "peak_bytes")
 SAMPLE_SIZE: Final = 64  # stands in for a size that is not given, in the plot and the bars only
 
 _Key = TypeVar("_Key", bound=Hashable)

@@ -19,6 +19,7 @@ from foreshape.types import Tensor
 
 WEIGHTS: Final = "weights"
 ACTIVATIONS: Final = "activations"
+FIGURES: Final = ("flops", "other_flops", "parameters", "weight_bytes", "moved_bytes", "peak_bytes")
 
 
 class Tally(NamedTuple):
@@ -218,8 +219,7 @@ class Cost:
         return tallies
 
     def __repr__(self) -> str:
-        names = ("flops", "other_flops", "parameters", "weight_bytes", "moved_bytes", "peak_bytes")
-        lines = [f"  {name}: {getattr(self, name)}" for name in names]
+        lines = [f"  {name}: {getattr(self, name)}" for name in FIGURES]
         return "\n".join(["Cost", *lines, *[f"  uncounted: {gap}" for gap in self.gaps]])
 
 

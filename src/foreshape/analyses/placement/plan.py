@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from foreshape.analyses.schedule import HOST
-from foreshape.dims import Dim, total
+from foreshape.dims import Dim
 from foreshape.graph import Node
 
 COMPUTE: Final = "compute"
@@ -74,10 +74,6 @@ class Placement:
     def streams(self) -> dict[str, str]:
         """Of each node, by its name, or failing that the name of what it makes."""
         return {each.node.label: each.stream for each in self.nodes}
-
-    @property
-    def copied_bytes(self) -> Dim:
-        return total(each.bytes for each in self.copies)
 
     @property
     def capturable(self) -> bool | None:
