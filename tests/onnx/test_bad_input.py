@@ -118,7 +118,7 @@ def test_a_bad_file(data, status, cause, path, monkeypatch):
         (["{folder}/absent.onnx"], "absent.onnx"),
         (["{folder}"], "directory"),
         (["{model}", "-o", "{folder}/absent/out.onnx"], "folder does not exist"),
-        (["{model}", "-o", "{folder}"], "directory"),
+        (["{model}", "-o", "{folder}"], "is a folder"),
         (["{model}", "--dim", "bacth=1"], "did you mean 'batch'?"),
         (["{model}", "--dim", "batch=-1"], "whole number"),
         (["{model}", "--dim", "batch=9**9**9"], "exponent"),

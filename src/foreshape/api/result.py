@@ -33,8 +33,8 @@ class Result(Costing, Sharding, Mapping[str, Type]):
         strict: bool,
     ) -> None:
         """`infer` works the model out at the given sizes; `bind` calls it again."""
-        self._infer, self._dims, self._strict = infer, dict(dims), strict
         self.inference = infer(dims)
+        self._infer, self._dims, self._strict = infer, dict(dims), strict
         if self.inference.faults:
             from foreshape.analyses.emptied import with_telling_faults
 

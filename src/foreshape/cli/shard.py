@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 import click
 
 from foreshape.cli.figures import figure
-from foreshape.cli.options import Request, model_options, parse_dims
-from foreshape.cli.output import counted, listing, print_json, say, table
+from foreshape.cli.options import Request, model_options, output_option, parse_dims
+from foreshape.cli.output import counted, listing, print_json, say, short_table, table
 from foreshape.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from foreshape.api.sharding_plans import Plan
     from foreshape.dims import Dim
 
-MAX_ROWS: Final = 16
 MAX_FORMULA: Final = 100  # characters
 _NEXT_SPLIT: Final = re.compile(
     r"(?<=[)BPRbpr\]])\s*[,;\s]\s*(?=[^,;\s()=]+\s*=)"
@@ -106,7 +105,7 @@ def _parse_splits(texts: Iterable[str]) -> dict[str, str]:
     "-t", "--tensors", "globs", multiple=True, metavar="GLOB", help='List tensors: "*/attention/*".'
 )
 @click.option("--all", "whole", is_flag=True, help="List every collective, and cut no formula short.")
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the ONNX model, annotated.")
+@output_option("Write the ONNX model, annotated.")
 def command(
     request: Request, spread: Spread, rank: int, globs: Sequence[str], whole: bool, output: Path | None
 ) -> None:
@@ -138,7 +137,8 @@ def _show(plan: Plan, rank: int, names: list[str], whole: bool) -> None:
 
     def tensors(title: str, listed: Sequence[str], fold: bool = True) -> None:
         rows = [(name, plan[name].type, plan[name].placements, plan.piece(name, rank)) for name in listed]
-        _table(rows, title, ["tensor", "whole", str(plan.mesh), f"rank {rank}"], whole or not fold)
+        header = ["tensor", "whole", str(plan.mesh), f"rank {rank}"]
+        short_table(rows, title, header, whole or not fold)
 
     graph, memory = plan.inference.graph, plan.memory(rank)
     tensors("Inputs", [*graph.inputs])
@@ -149,7 +149,7 @@ def _show(plan: Plan, rank: int, names: list[str], whole: bool) -> None:
         (each.tensor, each.kind, each.mesh_axis, _change(each), amount(each.bytes))
         for each in plan.collectives
     ]
-    _table(rows, "Collectives", ["tensor", "kind", "on", "change", "bytes"], whole)
+    short_table(rows, "Collectives", ["tensor", "kind", "on", "change", "bytes"], whole)
     totals = [
         ("Sent by all ranks", f"{amount(plan.bytes)}, in {counted(len(rows), 'collective')}"),
         (f"Weights on rank {rank}", amount(memory.weight_bytes)),
@@ -165,17 +165,3 @@ def _show(plan: Plan, rank: int, names: list[str], whole: bool) -> None:
 
 def _change(each: Collective) -> str:
     return " -> ".join(",".join(map(str, layout)) for layout in (each.before, each.after))
-
-
-def _table(rows: Sequence[Sequence[object]], title: str, header: list[str], whole: bool) -> None:
-    """Rows that differ only in the numbers within their names, as repeated layers do, share one."""
-    alike: dict[object, list[Sequence[object]]] = {}
-    for index, row in enumerate(rows):
-        alike.setdefault(index if whole else (re.sub(r"\d+", "", str(row[0])), *row[1:]), []).append(row)
-    folded = [
-        (f"{first[0]} and {len(rest):,} like it" if rest else first[0], *first[1:])
-        for first, *rest in alike.values()
-    ]
-    table(folded if whole else folded[:MAX_ROWS], title=title, header=header)
-    if not whole and len(folded) > MAX_ROWS:
-        say(f"  ... and {len(folded) - MAX_ROWS:,} more, which --all lists")

@@ -14,8 +14,9 @@ from foreshape.dims.expr import (
     Expr,
     is_exact,
     key_of,
+    split_on,
 )
-from foreshape.dims.forms import question_of
+from foreshape.dims.forms import cases_of
 from foreshape.dims.proving import Interval
 from foreshape.dims.run import Assumption, current
 from foreshape.errors import ShapeError, Undecided
@@ -98,12 +99,18 @@ def choose(test: Truth, then: Dim, otherwise: Dim) -> Dim:
 
 
 def case_by_case(size: Dim, compute: Callable[[Dim], Dim]) -> Dim:
-    """`compute(size)`; where the size is a conditional, of each side apart."""
-    piece = None if isinstance(size, int) else size.atom
-    if piece is None or piece.kind not in (IF_NONNEGATIVE, IF_ZERO):
+    """`compute(size)`; where the size holds a conditional, of each side apart."""
+    atoms = [] if isinstance(size, int) else [each for monomial in size.terms for each in monomial]
+    piece = next((each for each in atoms if each.kind in (IF_NONNEGATIVE, IF_ZERO)), None)
+    if piece is None or isinstance(size, int):
         return compute(size)
-    subject, then, otherwise = piece.args
-    return choose(question_of(piece.kind, subject), compute(then), compute(otherwise))
+    factor, rest = split_on(size, piece)
+    sides = []
+    for guard, value in cases_of(piece):
+        side = factor * value + rest
+        low, high = (current().facts.given(guard) or current().facts).bounds(side)
+        sides.append(compute(int(low) if low == high else side))
+    return choose(cases_of(piece)[0][0], *sides)
 
 
 def divide_toward_zero(dividend: Dim, divisor: Dim) -> Dim:

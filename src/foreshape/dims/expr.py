@@ -143,6 +143,9 @@ class Expr:
     def __repr__(self) -> str:
         return dims.format_dim(self)
 
+    def __format__(self, spec: str) -> str:
+        return format(dims.format_dim(self), spec)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return from_terms, (self.terms, self.constant)
 

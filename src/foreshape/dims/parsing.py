@@ -28,14 +28,14 @@ _COMPARISONS: Final[dict[type, Callable[[Dim, Dim], Truth]]] = {
 
 def parse_dim(text: str) -> Dim:
     """Read a size such as `(h + 31) // 32`."""
-    reader = _Reader(text)
+    reader = _Reader(text, "write a formula like (h + 31) // 32")
     with reader:
         return reader.size(reader.tree())
 
 
 def parse_conditions(text: str) -> list[bool | Condition]:
     """Read `1 <= seq <= 4096 and h % 32 == 0` as the conditions that must all hold."""
-    reader = _Reader(text)
+    reader = _Reader(text, "write a condition like h % 32 == 0 and seq <= 4096")
     with reader:
         return reader.conditions(reader.tree())
 
@@ -43,8 +43,8 @@ def parse_conditions(text: str) -> list[bool | Condition]:
 class _Reader:
     """As a context manager, it turns every way in which text can fail into one clear error."""
 
-    def __init__(self, text: str) -> None:
-        self._text = text
+    def __init__(self, text: str, advice: str) -> None:
+        self._text, self._advice = text, advice
         self._quoted: dict[str, str] = {}
 
     def __enter__(self) -> None:
@@ -54,7 +54,7 @@ class _Reader:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, SyntaxError | ValueError | ZeroDivisionError | RecursionError | MemoryError):
             cause = {ZeroDivisionError: "it divides by zero", ValueError: str(error)}.get(type(error))
-            raise UsageError(f"cannot read {self._text!r}: {cause or 'it is not a formula'}") from None
+            raise UsageError(f"cannot read {self._text!r}: {cause or self._advice}") from None
 
     def tree(self) -> ast.expr:
         prefix = "_" * (len(max(re.findall("_+", self._text), default="", key=len)) + 1)

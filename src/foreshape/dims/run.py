@@ -20,7 +20,7 @@ def _place(node: Any) -> str:
     return f"node {node.label} ({node.location})" if node.location else f"node {node.label}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Requirement:
     """A condition on the sizes without which the model does not run."""
 
@@ -28,11 +28,11 @@ class Requirement:
     reason: str
     node: Any = None
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"{self.condition}, from {_place(self.node)}" if self.node else str(self.condition)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Assumption:
     """Something that a result rests on, and that is neither proved nor used as a fact."""
 
@@ -40,7 +40,7 @@ class Assumption:
     node: Any = None
     condition: bool | Condition | None = None  # the statement, where it is one about sizes
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"{self.statement}, at {_place(self.node)}" if self.node else self.statement
 
 

@@ -28,7 +28,7 @@ from foreshape.engine.faults import Fault
 from foreshape.engine.walk import Findings, Walk
 from foreshape.errors import ModelError, ShapeError, UsageError
 from foreshape.graph import Graph, Node
-from foreshape.types import Tensor, Type, parse_type
+from foreshape.types import UNKNOWN_DTYPE, Tensor, Type, parse_type
 
 
 @dataclass
@@ -105,27 +105,37 @@ def infer_graph(
 
 
 def override_inputs(graph: Graph, inputs: Mapping[str, Any]) -> None:
-    """Replace the declared types of inputs, each by a Tensor, its text, or an array like it."""
+    """Replace the declared types of inputs: each by a Tensor, its text, an array like it, or just a shape."""
+    _require_mapping(inputs, "inputs", '{"x": "float32[batch, 3]"}')
     for name, given in inputs.items():
         if name not in graph.inputs:
             raise UsageError(
                 f"the model has no input named {name!r}; {_suggestion(name, list(graph.inputs))}"
             )
-        if not isinstance(given, str | Tensor) and not hasattr(given, "dtype"):
-            raise UsageError(
-                f"give the input {name!r} as text such as float32[batch, 3], a Tensor or an array"
-            )
+        dtype = getattr(graph.inputs[name], "dtype", UNKNOWN_DTYPE)
+        if isinstance(given, tuple | list):
+            given = f"[{', '.join(map(str, given))}]"
         if isinstance(given, str):
-            given = parse_type(given)
+            given = parse_type(dtype + given if given.lstrip().startswith("[") else given)
+        if not hasattr(given, "dtype"):
+            raise UsageError(
+                f"give the input {name!r} as text such as float32[batch, 3], a shape, a Tensor or an array"
+            )
         graph.inputs[name] = (
             given if isinstance(given, Tensor) else Tensor.from_array(given, keep_value=False)
         )
+
+
+def _require_mapping(given: object, what: str, example: str) -> None:
+    if not isinstance(given, Mapping):
+        raise UsageError(f"{what} is a dict by name, such as {example}; not a {type(given).__name__}")
 
 
 def start_run(
     run: Run, inputs: Mapping[str, Type], dims: Mapping[str, int | str], assume: Sequence[str]
 ) -> tuple[dict[str, Dim], dict[str, Type]]:
     """Tell the run what the user says of the input sizes. Returns those bound, and the inputs with them."""
+    _require_mapping(dims, "dims", '{"batch": 1}')
     names = size_names(inputs.values()) if dims else []  # else `declare` notes them
     sizes = {_known(name, names): _size(name, size) for name, size in dims.items()}
     bound = {
@@ -134,7 +144,7 @@ def start_run(
     }
     run.names.update(names)
     run.declare(_formulas(bound.values()))
-    for text in [assume] if isinstance(assume, str) else assume:
+    for text in [assume] if isinstance(assume, str) else assume or ():
         for condition in parse_conditions(text):
             for each in () if isinstance(condition, bool) else condition.symbols:
                 _known(each.name, [*run.names])

@@ -158,12 +158,8 @@ class _Scope:
         in_function = bool(self._reader.open_functions)
         has_overloads = bool(self._reader.functions)
         for proto in protos[:]:
-            op_type, domain, attributes, outputs = (
-                proto.op_type,
-                proto.domain,
-                proto.attribute,
-                proto.output[:],
-            )
+            op_type, domain = proto.op_type, proto.domain
+            attributes, outputs = proto.attribute, proto.output[:]
             if in_function:
                 attributes = self._resolved(attributes)
             if op_type == "Constant" and domain in ("", "ai.onnx"):

@@ -131,7 +131,7 @@ def assume_fits(size: Dim, bits: int, dtype: str) -> bool:
     low, high = bounds(size)
     if -(1 << bits) <= low and high < 1 << bits:
         return True
-    magnitude = size if low >= -(1 << bits) else extreme(MAX, (size, -size))
+    magnitude = size if low >= -(1 << bits) else -size if high <= 0 else extreme(MAX, (size, -size))
     fits = at_least((1 << bits) - 1, magnitude)
     if fits is False or not may_assume():
         return False

@@ -166,6 +166,9 @@ class Tensor:
     def __repr__(self) -> str:
         return f"{self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
 
+    def __format__(self, spec: str) -> str:
+        return format(repr(self), spec)
+
 
 _TENSORS: InternTable[Tensor] = InternTable()
 
