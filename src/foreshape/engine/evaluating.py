@@ -63,6 +63,8 @@ class Evaluator:
 
     def outputs_of(self, node: Node, expected: Sequence[Type]) -> Arrays | None:
         """Run a node that the walk is at, if its inputs follow from known values."""
+        if any(name and self._settled(name).is_symbolic for name in node.inputs):
+            return None
         if not self._may_run(node, expected) or not all(map(self.reaches, node.inputs)):
             return None
         for name in node.inputs:

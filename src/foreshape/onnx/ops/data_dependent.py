@@ -49,7 +49,7 @@ def unique(x: Tensor, *, axis: int | None = None) -> list[Tensor]:
 
 
 @op("TopK", needs=(1,))
-def top_k(x: Tensor, k: Tensor | int, *, axis: int) -> tuple[Tensor, Tensor]:
+def top_k(x: Tensor, k: Tensor | int, *, axis: int = -1) -> tuple[Tensor, Tensor]:
     return selecting.top_k(x, k.item() if isinstance(k, Tensor) else k, axis)
 
 

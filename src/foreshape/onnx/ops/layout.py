@@ -42,7 +42,7 @@ def unsqueeze(x: Tensor, axes: Tensor | Ints) -> Tensor:
 
 
 @op("Flatten", carries=True)
-def flatten(x: Tensor, *, axis: int) -> Tensor:
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     if x.shape is None:
         return _of_unknown_sizes(x.dtype, 2, "the input's shape is unknown")
     axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
@@ -73,7 +73,7 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 
 @op("Split", since=2, needs=(1,), carries=True)
 def split(
-    x: Tensor, split: Tensor | Ints | None = None, *, axis: int, num_outputs: int = 0, outputs: int
+    x: Tensor, split: Tensor | Ints | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> list[Tensor]:
     size = x.dims[normalize_axis(axis, x.rank)]
     lengths: list[Dim] = list(sizes(split))
@@ -90,7 +90,12 @@ def split(
 
 @op("Pad", since=2, needs=(1, 3))
 def pad(
-    x: Tensor, pads: Tensor | Ints, fill: Tensor | None = None, axes: Tensor | None = None, *, mode: str
+    x: Tensor,
+    pads: Tensor | Ints,
+    fill: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str = "constant",
 ) -> Tensor:
     amounts = sizes(pads)
     if x.shape is None and axes is None:

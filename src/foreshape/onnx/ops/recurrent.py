@@ -38,7 +38,7 @@ def _bind(name: str, gates: int) -> None:
     def layer(
         x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, lengths: Tensor | None = None,
         initial_h: Tensor | None = None, initial_c: Tensor | None = None, peepholes: Tensor | None = None, *,
-        direction: str, hidden_size: int | None = None, layout: int = 0,
+        direction: str = "forward", hidden_size: int | None = None, layout: int = 0,
     ) -> list[Tensor]:  # fmt: skip
         directions = count_directions(direction)
         hidden = r.of_rank(3, "R")[2] if hidden_size is None else hidden_size
