@@ -64,6 +64,7 @@ def _verdict(info: Any, sample: Any, backward: bool) -> Iterator[str]:
         yield f"stopped: {error}"
         return
     guards, needs = ([each.condition for each in group] for group in (result.guards, result.requirements))
+    guards += [each.condition for each in result.assumptions if each.condition is not None]
     for sizes in [hints, *[{**hints, name: n} for name in hints for n in (0, 1, hints[name] + 3)]]:
         if not all(substitute_in(each, sizes) is True for each in guards) or (found := real(sizes)) is None:
             continue
@@ -73,7 +74,7 @@ def _verdict(info: Any, sample: Any, backward: bool) -> Iterator[str]:
         if all(substitute_in(each, sizes) for each in needs) and not _agrees(result.outputs, found, sizes):
             yield f"WRONG: {result.outputs} at {sizes} is {found}, for {shapes}"
             return
-    yield "guarded" if guards else "formulas"
+    yield "guarded" if result.guards else "formulas"
 
 
 def _agrees(outputs: Any, found: list[Any], sizes: dict[str, int]) -> bool:

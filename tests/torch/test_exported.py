@@ -173,3 +173,11 @@ def test_weights_on_the_meta_device_are_not_taken_for_tied(tmp_path):
     torch.export.save(twins, tmp_path / "twins.pt2")
     for model in (twins, tmp_path / "twins.pt2"):
         assert fs.infer(model).inference.graph.initializers == list(twins.state_dict)
+
+
+@pytest.mark.parametrize("nest", [lambda x: x, lambda x: (x,), lambda x: {"input": x}])
+def test_example_tensors_give_the_inputs(nest):
+    program = export(nn.Linear(8, 2), (torch.ones(3, 8),), dynamic_shapes=({0: Dim("batch")},))
+    assert str(fs.infer(program, inputs=nest(torch.ones(5, 8))).outputs) == "[float32[5, 2]]"
+    with pytest.raises(fs.UsageError, match="the program takes input"):
+        fs.infer(program, inputs=[torch.ones(5, 8)] * 2)

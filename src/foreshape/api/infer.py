@@ -52,12 +52,12 @@ def infer(
         model, own_inputs = build(model) if isinstance(model, str) else (model, None)
         if isinstance(own_inputs, Mapping) and isinstance(inputs, Mapping):
             inputs = {**own_inputs, **inputs}
-        inputs = own_inputs if own_inputs is not None and inputs in (None, {}) else inputs
+        inputs = own_inputs if own_inputs is not None and (inputs is None or inputs == {}) else inputs
         return Result(Tracer(model, inputs, assume, **options).infer, dims or {}, strict)
     if options:
         raise UsageError(f"{' and '.join(options)} can be given only with a PyTorch module or function")
     graph = _read(model, freeze)
-    override_inputs(graph, inputs or {})
+    override_inputs(graph, _declared(graph, inputs))
     return Result(lambda sizes: infer_graph(graph, sizes, assume), dims or {}, strict)
 
 
@@ -89,6 +89,17 @@ def _read(model: Any, freeze: bool) -> Graph:
     if is_path:
         return read_model(load_model(Path(model)), folder=Path(model).parent, freeze=freeze)
     return read_model(model, freeze=freeze)
+
+
+def _declared(graph: Graph, inputs: Any) -> Any:
+    """An exported program takes its inputs as a module does."""
+    if inputs is None:
+        return {}
+    if not _is_a(graph, "foreshape.torch.program.building", "ProgramGraph"):
+        return inputs
+    from foreshape.torch.program.inputs import given_types
+
+    return given_types(list(graph.inputs), inputs)
 
 
 def _is_a(model: object, module: str, name: str) -> bool:

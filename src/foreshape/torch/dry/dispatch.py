@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from foreshape.dims import AnyOf, Comparison
+from foreshape.dims import AnyOf, Comparison, Dim, Expr
 from foreshape.engine.settling import Settler
 from foreshape.errors import ShapeError, Undecided
 from foreshape.graph import Call
@@ -116,12 +116,12 @@ class Dispatcher(TorchDispatchMode):
         try:
             try:
                 result = self._infer(func, given, node)
-            except Undecided:
+            except Undecided as error:
                 self.surprises += 1
                 if _reads(func):
                     result = self._read(func, args, kwargs, tensors)
                 else:
-                    self._pin(tensors, func)
+                    self._pin(tensors, func, error.condition)
                     result = self._infer(func, typed(self._reader.with_elements), node)
             if len(run.unknowns) > unknowns:
                 self.surprises += 1
@@ -160,11 +160,14 @@ class Dispatcher(TorchDispatchMode):
             return self._reader.number(tensors[0]._index)
         return self._reader.read([each._index for each in tensors], compute)
 
-    def _pin(self, tensors: Sequence[DryTensor], func: OpOverload) -> None:
-        reason = f"nothing answers {signature_of(func).name} for a symbolic size"
-        for each in tensors:
-            for size in self._recorder.tape.types[each._index].dims:
-                self._reader.guards.pin(size, reason)
+    def _pin(self, tensors: Sequence[DryTensor], func: OpOverload, needed: object) -> None:
+        """The symbols of the one size that the rule has `needed` as a number; or else every size."""
+        if type(needed) is Expr:
+            sizes: list[Dim] = [each.expr for each in sorted(needed.symbols, key=str)]
+        else:
+            sizes = [size for each in tensors for size in self._recorder.tape.types[each._index].dims]
+        for size in sizes:
+            self._reader.guards.pin(size, f"nothing answers {signature_of(func).name} for a symbolic size")
 
 
 @lru_cache(4096)

@@ -15,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _device
 
+import foreshape.torch.dry.composites  # noqa: F401
 from foreshape.torch.dry.autocast import Autocast
 from foreshape.torch.dry.devices import stand_in
 from foreshape.torch.dry.dispatch import Dispatcher

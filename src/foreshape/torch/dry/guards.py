@@ -66,7 +66,7 @@ class Guards:
     def pin_all(self, failed: Inference) -> None:
         """Make a number of every size, as near to its hint as what the failed run learned allows."""
         fault = failed.faults[0]
-        reason = f"the code fails on symbolic sizes ({fault.error})"
+        reason = f"the code fails on symbolic sizes ({_gist(str(fault.error))})"
         for name, hint in self.hints.meeting(failed.run.facts.accepted).items():
             self._run.facts.learn(condition := equal(symbol(name), hint))
             self.found.append(Guard(condition, reason, fault.node))  # type: ignore[arg-type]
@@ -157,6 +157,11 @@ class Guards:
             facts.learn(equal(symbol(name), hint))
         low, high = facts.bounds(size.expr)
         return int(high if high < math.inf else max(low, STEPS[0]))
+
+
+def _gist(message: str) -> str:
+    first, _, rest = message.partition("\n")
+    return f"{first} ..." if rest else first
 
 
 GUARDS: Final[ContextVar[Guards | None]] = ContextVar("foreshape_guards", default=None)

@@ -5,7 +5,6 @@ Each takes the function mode and then the function's own arguments, with twins f
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
@@ -23,9 +22,10 @@ if TYPE_CHECKING:
 OVERRIDES: Final[dict[Any, Callable[..., Any]]] = {}
 
 _Tensor: Final[Any] = torch.Tensor
+_OLD_TYPE: Final = type(torch.FloatTensor)
 
 
-def _overrides(*functions: Any) -> Callable[[Callable[..., Any]], None]:
+def overrides(*functions: Any) -> Callable[[Callable[..., Any]], None]:
     """A tensor that has no twin, such as one inside `vmap`, is left to PyTorch."""
 
     def register(override: Callable[..., Any]) -> None:
@@ -38,29 +38,42 @@ def _overrides(*functions: Any) -> Callable[[Callable[..., Any]], None]:
 
 
 for _name in ("device", "is_cuda", "is_cpu", "is_meta"):
-    _overrides(getattr(_Tensor, _name).__get__)(lambda _, x, name=_name: getattr(x, name))
-_overrides(_Tensor.get_device)(lambda _, x: x.get_device())
-_overrides(_Tensor.__repr__)(lambda _, x, **__: repr(x))
-_overrides(_Tensor.__format__)(lambda _, x, spec: format(x, spec))
-_overrides(_Tensor.__deepcopy__)(lambda _, x, memo: x.__deepcopy__(memo))
-_overrides(_Tensor.__reduce_ex__)(lambda _, x, protocol: x.__reduce_ex__(protocol))
-_overrides(_Tensor.data.__set__)(lambda _, x, other: x.become(other))
-_overrides(_Tensor.data_ptr)(lambda _, x: (x._memory.owner + 1) << 40)  # code compares these to find sharing
-_overrides(_Tensor.pin_memory)(lambda _, x, *__: x.clone())
-_overrides(torch._has_compatible_shallow_copy_type)(lambda *_: True)
-_overrides(_Tensor.record_stream)(lambda *_: None)
-_overrides(_Tensor.share_memory_)(lambda _, x: x)
-_overrides(_Tensor.__bool__)(lambda _, x: bool(x.item()))
+    overrides(getattr(_Tensor, _name).__get__)(lambda _, x, name=_name: getattr(x, name))
+overrides(_Tensor.get_device)(lambda _, x: x.get_device())
+overrides(_Tensor.__repr__)(lambda _, x, **__: repr(x))
+overrides(_Tensor.__format__)(lambda _, x, spec: format(x, spec))
+overrides(_Tensor.__deepcopy__)(lambda _, x, memo: x.__deepcopy__(memo))
+overrides(_Tensor.__reduce_ex__)(lambda _, x, protocol: x.__reduce_ex__(protocol))
+overrides(_Tensor.data.__set__)(lambda _, x, other: x.become(other))
+overrides(_Tensor.data_ptr)(lambda _, x: (x._memory.owner + 1) << 40)  # code compares these to find sharing
+overrides(_Tensor.pin_memory)(lambda _, x, *__: x.clone())
+overrides(torch._has_compatible_shallow_copy_type)(lambda *_: True)
+overrides(_Tensor.record_stream)(lambda *_: None)
+overrides(_Tensor.share_memory_)(lambda _, x: x)
+overrides(_Tensor.__bool__)(lambda _, x: bool(x.item()))
 
 
-@_overrides(_Tensor.to)
+@overrides(_Tensor.to)
 def _to(_: Functions, x: DryTensor, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], torch.device | str | int):
         return x.to(stand_in(args[0]), *args[1:], **kwargs)
     return NotImplemented
 
 
-@_overrides(_Tensor.cuda)
+@overrides(_Tensor.type)
+def _type(mode: Functions, x: DryTensor, dtype: Any = None, *__: Any, **___: Any) -> Any:
+    """The old names of types, such as torch.cuda.FloatTensor, hold the device too."""
+    if dtype is None:
+        return x.type().replace("torch.", "torch.cuda.") if x.is_cuda else NotImplemented
+    name = f"{dtype.__module__}.{dtype.__name__}" if isinstance(dtype, type) else dtype
+    home, _, kind = str(name).rpartition(".")
+    if home not in ("torch", "torch.cuda") or not isinstance(getattr(torch, kind, None), _OLD_TYPE):
+        return NotImplemented
+    device = "cpu" if home == "torch" else x.device if x.is_cuda else "cuda"
+    return x.to(stand_in(device), getattr(torch, kind).dtype)
+
+
+@overrides(_Tensor.cuda)
 def _cuda(_: Functions, x: DryTensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
     return x.to(stand_in("cuda" if device is None else device), non_blocking=non_blocking, **kwargs)
 
@@ -74,7 +87,7 @@ def _read(mode: Functions, x: DryTensor, compute: Callable[[torch.Tensor], Any] 
     return compute and mode.reader.read([x._index], compute)
 
 
-@_overrides(_Tensor.tolist)
+@overrides(_Tensor.tolist)
 def _tolist(mode: Functions, x: DryTensor) -> Any:
     held = mode.recorder.tape.types[x._index]
     if held.value is None:
@@ -88,7 +101,7 @@ def _tolist(mode: Functions, x: DryTensor) -> Any:
     return nested(held.shape)
 
 
-@_overrides(_Tensor.numpy)
+@overrides(_Tensor.numpy)
 def _numpy(mode: Functions, x: DryTensor, *, force: bool = False) -> Any:
     import numpy
 
@@ -97,25 +110,25 @@ def _numpy(mode: Functions, x: DryTensor, *, force: bool = False) -> Any:
     return numpy.asarray(_read(mode, x, _Tensor.numpy))
 
 
-@_overrides(torch._is_all_true, _Tensor._is_all_true)
+@overrides(torch._is_all_true, _Tensor._is_all_true)
 def _check(mode: Functions, x: DryTensor) -> Any:
     """What PyTorch's own checks of data call, such as those of a distribution's arguments."""
     return x.all().fill_(mode.reader.passes(x._index))
 
 
-@_overrides(torch.ops.higher_order.cond)
+@overrides(torch.ops.higher_order.cond)
 def _cond(mode: Functions, test: DryTensor, then: Any, otherwise: Any, operands: Any) -> Any:
     with mode:
         return (then if test else otherwise)(*operands)
 
 
-@_overrides(torch.dropout)
+@overrides(torch.dropout)
 def _dropout(_: Functions, x: DryTensor, p: float, train: bool) -> Any:
     """A GPU's kernel keeps its mask as bools."""
     return torch.native_dropout(x, p, train)[0] if x.is_cuda and train and 0 < p < 1 else NotImplemented
 
 
-@_overrides(torch.nn.functional.scaled_dot_product_attention)
+@overrides(torch.nn.functional.scaled_dot_product_attention)
 def _attention(_: Functions, query: DryTensor, *args: Any, **kwargs: Any) -> Any:
     """A GPU's fused kernels do dropout with no more memory, and the CPU's stands in for them."""
     if not query.is_cuda:
@@ -124,7 +137,7 @@ def _attention(_: Functions, query: DryTensor, *args: Any, **kwargs: Any) -> Any
     return torch.nn.functional.scaled_dot_product_attention(query, **named | {"dropout_p": 0.0})
 
 
-@_overrides(torch._pack_padded_sequence)
+@overrides(torch._pack_padded_sequence)
 def _pack(mode: Functions, x: DryTensor, lengths: DryTensor, batch_first: bool) -> Any:
     """C++ reads the lengths from memory, backward too. So it packs real positions, which pick from `x`."""
     given, (outer, inner) = mode.reader.read([lengths._index], lambda each: each), map(int, x.shape[:2])
@@ -134,7 +147,7 @@ def _pack(mode: Functions, x: DryTensor, lengths: DryTensor, batch_first: bool) 
     return x.flatten(0, 1)[places], batch_sizes
 
 
-@_overrides(torch._pad_packed_sequence)
+@overrides(torch._pad_packed_sequence)
 def _unpack(
     mode: Functions, x: DryTensor, batch_sizes: DryTensor, first: bool, padding: Any, total: int
 ) -> Any:
@@ -144,34 +157,19 @@ def _unpack(
     return torch.cat([x, x.new_full((1, *x.shape[1:]), padding)])[places], lengths
 
 
-def _upsampling(name: str) -> None:
-    """The overload that takes scales needs plain numbers, and the one that it calls does not."""
-    overload = getattr(torch.ops.aten, name).default
-
-    @_overrides(getattr(torch._C._nn, name))
-    def override(_: Functions, x: DryTensor, size: Any, *rest: Any) -> Any:
-        is_vector = len(rest) == len(overload._schema.arguments) - x.ndim + 1
-        if not is_vector or (size is None) == (rest[-1] is None) or isinstance(rest[-1], float):
-            return NotImplemented
-        *flags, scales = rest
-        size = size or [math.trunc(each * scale) for each, scale in zip(x.shape[2:], scales)]
-        return overload(x, size, *flags, *scales or ())
-
-
-for _name in dir(torch._C._nn):
-    if _name.lstrip("_").startswith("upsample_"):
-        _upsampling(_name)
-
-
-def _holds_tensors(items: Sequence[Any]) -> bool:
+def _needs_reading(items: Sequence[Any]) -> bool:
+    """Whether C++ would read a tensor, or pin a size, among these numbers."""
     kinds = set(map(type, items))
-    return DryTensor in kinds or (bool(kinds) and kinds <= {list, tuple} and any(map(_holds_tensors, items)))
+    return not kinds.isdisjoint((DryTensor, torch.SymInt)) or (
+        kinds <= {list, tuple, torch.Size} and any(map(_needs_reading, items))
+    )
 
 
 def _stacked(items: Any) -> torch.Tensor:
-    """Of numbers, some of which are tensors that C++ would read."""
     if isinstance(items, list | tuple):
         return torch.stack([*map(_stacked, items)])
+    if type(items) is torch.SymInt:
+        return torch.scalar_tensor(items, dtype=torch.int64, device="cpu")
     return torch.as_tensor(items).detach().reshape(()).cpu()
 
 
@@ -181,7 +179,7 @@ def _from_data(function: Callable[..., torch.Tensor]) -> None:
     def override(_: Functions, *args: Any, **kwargs: Any) -> Any:
         template = args[0] if function is _Tensor.new_tensor else None
         device = kwargs.pop("device", None) or (None if template is None else stand_in(template.device))
-        if isinstance(args and args[-1], list | tuple) and _holds_tensors(args[-1]):
+        if args and not torch.is_tensor(args[-1]) and _needs_reading(args[-1:]):
             dtype = kwargs.get("dtype") or (None if template is None else template.dtype)
             return _stacked(args[-1]).to(device, dtype).requires_grad_(kwargs.get("requires_grad", False))
         if device in (None, stand_in(None)) or any(

@@ -23,11 +23,15 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from foreshape.errors import UsageError
 from foreshape.torch.dry.autocast import Autocast
 from foreshape.torch.dry.evaluating import really
 from foreshape.torch.dry.modules import Modules
 from foreshape.torch.dry.recording import Recorder
+from foreshape.torch.dry.symbols import passing_for_numbers
 from foreshape.torch.dry.tensors import DryTensor
+
+SUPPORTED: Final = "2.13"
 
 
 class Active(NamedTuple):
@@ -43,6 +47,14 @@ _LOCK: Final = threading.Lock()
 _UNDO: Final = ExitStack()
 _PATIENCE: Final = 20  # the tape only grows, so a full collection would scan all of PyTorch in vain
 _runs = 0
+
+
+def require_supported_torch() -> None:
+    if not torch.__version__.startswith(f"{SUPPORTED}."):
+        raise UsageError(
+            f"a dry run rests on private interfaces of PyTorch {SUPPORTED}, and this is {torch.__version__}; "
+            'install the right one with: pip install "foreshape[torch]"'
+        )
 
 
 def _call(run: Active, original: Any, args: Any, kwargs: Any) -> Any:
@@ -167,6 +179,7 @@ def patched(run: Active, *, watching: bool) -> Iterator[None]:
         if not _runs:
             _UNDO.enter_context(register_optimizer_step_pre_hook(_before_step))
             _UNDO.enter_context(register_optimizer_step_post_hook(_after_step))
+            _UNDO.enter_context(passing_for_numbers())
             _foreach_supported_types.append(DryTensor)  # optimisers take whole lists at once on a GPU
             _UNDO.callback(_foreach_supported_types.remove, DryTensor)
             young, middle, old = gc.get_threshold()

@@ -26,8 +26,8 @@ def retry_for(error: RuntimeError) -> _Function | None:
     return _without_symbols if "symbolic sizes" in text or "SymIntArrayRef" in text else None
 
 
-def _without_symbols(mode: Functions, func: _Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Let the operator's own rule answer, if autograd need not see inside it; or else pin the sizes."""
+def by_own_rule(mode: Functions, func: _Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Keep a composite operator whole. NotImplemented if that fails, or if autograd must see inside it."""
     tensors = [each for each in tree_leaves((args, kwargs)) if type(each) is DryTensor]
     if not torch.is_grad_enabled() or not any(each.requires_grad for each in tensors):
         mode.dispatcher.takes_composites = True
@@ -36,6 +36,13 @@ def _without_symbols(mode: Functions, func: _Function, args: Sequence[Any], kwar
                 return func(*args, **kwargs)
         finally:
             mode.dispatcher.takes_composites = False
+    return NotImplemented
+
+
+def _without_symbols(mode: Functions, func: _Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Let the operator's own rule answer, or else pin the sizes."""
+    if (found := by_own_rule(mode, func, args, kwargs)) is not NotImplemented:
+        return found
     reason = f"{getattr(func, '__name__', func)} takes no symbolic size"
 
     def pinned(each: Any) -> Any:

@@ -24,10 +24,9 @@ from foreshape.torch.dry.graphs import TapeGraph
 from foreshape.torch.dry.guards import GUARDS
 from foreshape.torch.dry.modules import Modules
 from foreshape.torch.dry.nodes import DryNode
-from foreshape.torch.dry.patches import Active, patched
+from foreshape.torch.dry.patches import Active, patched, require_supported_torch
 from foreshape.torch.dry.reading import Reader
 from foreshape.torch.dry.recording import Recorder
-from foreshape.torch.dry.symbols import require_supported_torch
 from foreshape.torch.dry.tape import Tape
 from foreshape.torch.dry.tensors import DryTensor
 

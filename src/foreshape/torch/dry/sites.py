@@ -34,7 +34,7 @@ class Line(NamedTuple):
 
 
 @lru_cache(4096)
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or (file.startswith(_PYTHON) and "-packages" not in file)
 
 
@@ -43,7 +43,7 @@ def user_line(skipping: int = 1) -> tuple[str, int]:
     frame: Any = sys._getframe(skipping + 1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not _is_library(file):
+        if not is_library(file):
             return file, frame.f_lineno
         frame = frame.f_back
     return "", 0
@@ -53,7 +53,7 @@ def raising_line(error: BaseException) -> tuple[str, int]:
     """The same, of the stack that an error came up through."""
     found, trace = ("", 0), error.__traceback__
     while trace is not None:
-        if not _is_library(trace.tb_frame.f_code.co_filename):
+        if not is_library(trace.tb_frame.f_code.co_filename):
             found = trace.tb_frame.f_code.co_filename, trace.tb_lineno
         trace = trace.tb_next
     return found

@@ -6,7 +6,7 @@ from typing import Any, Final, TypeAlias, TypeVar
 import torch
 
 from foreshape.dims import Dim, any_of, at_least, equal, require
-from foreshape.errors import ShapeError, Undecided
+from foreshape.errors import ShapeError
 from foreshape.registry import Rule, op
 from foreshape.rules.strides import channels_last, is_packed, laid, laid_like, magnitude
 from foreshape.rules.values import normalize_axis
@@ -26,12 +26,6 @@ def aten(names: str, **parts: Any) -> Callable[[_F], _F]:
     return op(
         *[f"aten::{name}" if "." in name else f"aten::{name}.default" for name in names.split()], **parts
     )
-
-
-def fixed(number: Dim, what: str) -> int:
-    if not isinstance(number, int):
-        raise Undecided(f"{what} depends on {number}")
-    return number
 
 
 def axis_of(x: Tensor, dim: int) -> int:

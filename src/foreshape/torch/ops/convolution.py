@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from foreshape.dims import at_least, product, require
+from foreshape.dims import at_least, choose, equal, product, require
 from foreshape.errors import ShapeError
 from foreshape.rules import window
 from foreshape.rules.images import from_patches, patch_count
@@ -57,8 +57,8 @@ def convolution(
         shape = (source[0], window.convolution_channels(source[1], weight.dims, bias, groups, True), *space)
     else:
         shape = window.convolution(source, weight.dims, bias, windows, groups)
-    if source[1] == 0:  # with no channel in, the kernel gives none out
-        shape = with_size(shape, 1, 0)
+    has_none = equal(weight.dims[0 if transposed else 1], 0)  # with no channel in, the kernel gives none out
+    shape = with_size(shape, 1, choose(has_none, 0, shape[1]))
     return image(same_dtype(x, weight, bias), shape, x, weight)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from foreshape.dims import Dim, at_least, equal, require
+from foreshape.dims import Dim, assume, at_least, equal, proves, require
 from foreshape.errors import ShapeError
 from foreshape.rules import elements, reshaping, slicing
 from foreshape.rules.elementwise import cast
@@ -180,8 +180,14 @@ def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
 
 @aten("pixel_unshuffle")
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    """The kernel copies an empty tensor as it is."""
     require_rank(x, 3)
-    return image(x.dtype, space_to_depth(x.dims, factor), x)
+    shape, is_full = space_to_depth(x.dims, factor), at_least(x.count, 1)
+    if x.count == 0:
+        return x.bare
+    if factor != 1 and not proves(is_full):
+        assume(f"{x} is not empty, where pixel_unshuffle would keep its shape", is_full)
+    return image(x.dtype, shape, x)
 
 
 @aten("channel_shuffle")

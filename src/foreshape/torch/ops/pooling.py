@@ -154,6 +154,16 @@ for _name in ("upsample_bicubic2d", "_upsample_bicubic2d_aa", "_upsample_bilinea
     _bind_resampling(_name, 2)
 
 
+@aten("affine_grid_generator")
+def affine_grid(theta: Tensor, size: Sizes, *__: bool) -> Tensor:
+    """`size` is that of the images: [batch, channels, *space]."""
+    if len(size) not in (4, 5):
+        raise ShapeError(f"the size must have 4 or 5 items, and is {list(size)}")
+    batch, _, *space = size
+    matched(theta, (batch, len(space), len(space) + 1), "theta")
+    return Tensor(require_float(theta.dtype), (batch, *space, len(space)))
+
+
 @aten("grid_sampler grid_sampler_2d grid_sampler_3d")
 def grid_sampler(x: Tensor, grid: Tensor, mode: int, *_: Any) -> Tensor:
     require_rank(x, 4, 4 if mode == _BICUBIC else 5)

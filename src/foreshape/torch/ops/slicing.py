@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Final
 
-from foreshape.dims import Dim, at_least, ceil_divide, choose, maximum, minimum, require, simplify
-from foreshape.errors import ShapeError, UsageError
+from foreshape.dims import Dim, Expr, at_least, ceil_divide, choose, maximum, minimum, require, simplify
+from foreshape.errors import ShapeError, Undecided, UsageError
 from foreshape.rules import slicing
 from foreshape.rules.creation import fill
 from foreshape.rules.elementwise import require_stretches
@@ -17,7 +17,6 @@ from foreshape.torch.ops.arguments import (
     Sizes,
     aten,
     axis_of,
-    fixed,
     fresh,
     require_positive,
     size_along,
@@ -25,6 +24,7 @@ from foreshape.torch.ops.arguments import (
 from foreshape.types import Tensor
 
 MAX_PARTS: Final = 1 << 16
+_MAX_CHUNKS: Final = 64  # that are recognised in the size of a part
 _ENDLESS: Final = 1 << 62
 
 
@@ -77,10 +77,20 @@ def split_with_sizes(x: Tensor, sizes: Sizes, dim: int) -> list[Tensor]:
 
 
 def _count(parts: Dim) -> int:
-    count = fixed(simplify(parts), "the number of parts")
+    count = simplify(parts)
+    if not isinstance(count, int):
+        raise Undecided(f"the number of parts depends on {count}", count)
     if count > MAX_PARTS:
         raise UsageError(f"a split into {count:,} parts is past the limit of {MAX_PARTS:,}")
     return count
+
+
+def _part_count(size: Dim, each: Dim) -> int:
+    """`chunk` makes parts of `ceil(size / n)`, and on all but small sizes there are n of them."""
+    for n in range(2, _MAX_CHUNKS + 1) if isinstance(each, Expr) else ():
+        if simplify(ceil_divide(size, n)) == each and at_least(size, each * (n - 1) + 1):
+            return n
+    return 1 if each == 0 else _count(maximum(ceil_divide(size, each), 1))
 
 
 @aten("split.Tensor unsafe_split.Tensor")
@@ -88,7 +98,7 @@ def split(x: Tensor, each: Dim, dim: int) -> list[Tensor]:
     size = x.dims[normalize_axis(dim, x.rank)]
     require(at_least(each, 0), "a part of a split has a negative size", each)
     require_positive([each], "parts of size 0 cannot make up the axis", unless_empty=[size])
-    others = 0 if each == 0 else _count(maximum(ceil_divide(size, each), 1)) - 1
+    others = _part_count(size, each) - 1
     return split_with_sizes(x, [*[each] * others, size - each * others], dim)
 
 

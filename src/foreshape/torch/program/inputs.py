@@ -1,7 +1,9 @@
 """Name the sizes of a program's inputs, and state what the program checks of them before it runs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Final
+from typing import Any, Final
+
+import torch
 
 from foreshape.dims import (
     Condition,
@@ -15,14 +17,14 @@ from foreshape.dims import (
     symbol,
     unify,
 )
+from foreshape.errors import UsageError
 from foreshape.graph import Call, Node
-from foreshape.registry import lookup, op
+from foreshape.registry import Operator
 from foreshape.torch.program.formulas import read_guard
 from foreshape.torch.program.records import GIVEN, numbers_in, solve
-from foreshape.torch.program.steps import Program, ProgramNode, Step
+from foreshape.torch.program.steps import Program, ProgramNode, Step, recorded
 from foreshape.types import Tensor
 
-CHECK: Final = "export::check_inputs"
 _UNCHECKED_MINIMUM: Final = 2  # the exporter supposes that sizes are 2 or more, and lets 0 and 1 in even so
 
 
@@ -52,6 +54,16 @@ def renamed(inputs: Mapping[str, Tensor], labels: Mapping[Dim, Dim]) -> dict[str
     return {name: x.map(lambda size: whole.get(size, substitute(size, names))) for name, x in inputs.items()}
 
 
+def given_types(names: Sequence[str], inputs: Any) -> dict[str, Any]:
+    """By name, with types for example tensors. `inputs` is a dict, a sequence, or the only input."""
+    if not isinstance(inputs, Mapping):
+        given = inputs if isinstance(inputs, tuple | list) else [inputs]
+        if len(given) > len(names):
+            raise UsageError(f"{len(given)} inputs are given, and the program takes {', '.join(names)}")
+        inputs = dict(zip(names, given))
+    return {name: recorded(each) if torch.is_tensor(each) else each for name, each in inputs.items()}
+
+
 def input_check(inputs: Mapping[str, Tensor], program: Program) -> Node:
     """A node with no outputs, which requires the ranges and guards of the program."""
     places = _places(inputs)
@@ -64,17 +76,16 @@ def input_check(inputs: Mapping[str, Tensor], program: Program) -> Node:
             conditions.append((at_least(high, size), f"the program was exported for sizes up to {high}"))
     for guard in program.guards:
         conditions += [(each, f"the program has the guard {guard}") for each in read_guard(guard, places)]
-    call = Call(CHECK, lookup(CHECK), {"recorded": [*inputs.values()], "conditions": conditions}, 0)
+    call = Call(_CHECK.name, _CHECK, {"exported": [*inputs.values()], "conditions": conditions}, 0)
     return ProgramNode(call, [*inputs], (), Step("call_function", "check_inputs"))
 
 
-@op(CHECK)
 def check_inputs(
-    *inputs: Tensor, recorded: Sequence[Tensor], conditions: Sequence[tuple[bool | Condition, str]]
+    *inputs: Tensor, exported: Sequence[Tensor], conditions: Sequence[tuple[bool | Condition, str]]
 ) -> list[Tensor]:
     pairs = [
         pair
-        for old, new in zip(recorded, inputs)
+        for old, new in zip(exported, inputs)
         if len(numbers_in(old)) == len(numbers_in(new))
         for pair in zip(numbers_in(old), numbers_in(new))
     ]
@@ -92,3 +103,6 @@ def check_inputs(
     if all(is_solved(formula) or formula == size for formula, size in pairs):
         current().shared.update({(GIVEN, name): size for name, size in solved.items()})
     return []
+
+
+_CHECK: Final = Operator("export::check_inputs", check_inputs)  # no model names it, so it is not registered

@@ -1,0 +1,314 @@
+"""What a SymInt, SymFloat or SymBool holds: PyTorch's private node protocol, over our formulas.
+
+A node holds a value and nothing else. Whatever must be decided is asked of the run in progress.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from foreshape.dims import AnyOf, Comparison, Dim, Expr, any_of, choose, decide, equal, negate
+from foreshape.rules import elements, reals
+from foreshape.rules.strides import agree, channels_last, is_packed, row_major
+from foreshape.torch.dry.guards import current_guards
+from foreshape.types import Real, Tensor
+
+
+class _Node:
+    __slots__ = ("value",)
+    value: Any
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def wrap_int(self, number: int) -> IntNode:
+        return IntNode(number)
+
+    def wrap_float(self, number: float) -> FloatNode:
+        return FloatNode(number, lambda: number)
+
+    def wrap_bool(self, truth: bool) -> BoolNode:
+        return BoolNode(truth)
+
+    def is_int(self) -> bool:
+        return type(self) is IntNode
+
+    def is_float(self) -> bool:
+        return type(self) is FloatNode
+
+    def is_bool(self) -> bool:
+        return type(self) is BoolNode
+
+    def is_constant(self) -> bool:
+        return isinstance(self.value, int)
+
+    def is_symbolic(self) -> bool:
+        return not self.is_constant()
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def has_hint(self) -> bool:
+        return False  # so that C++ takes the paths that serve every size
+
+    def clone(self) -> _Node:
+        return self
+
+    pos = clone
+
+    def _graph_repr(self) -> Any:
+        return "a float" if self.value is None else repr(self.value)
+
+    str = _graph_repr
+
+
+def _on_sizes(compute: Callable[..., Any]) -> Callable[[IntNode, IntNode], IntNode]:
+    return lambda left, right: IntNode(compute(left.value, right.value))
+
+
+def _on_numbers(compute: Callable[[int, int], int]) -> Callable[[IntNode, IntNode], IntNode]:
+    return lambda left, right: IntNode(compute(left.int_(), right.int_()))
+
+
+def _comparing(test: Callable[[Dim, Dim], Any]) -> Callable[[IntNode, IntNode], BoolNode]:
+    def compare(left: IntNode, right: IntNode) -> BoolNode:
+        node = BoolNode(test(left.value, right.value))
+        if type(left.value) is Expr and right.value in (0, 1):
+            node.if_several = left.value, test(2, right.value)
+        elif type(right.value) is Expr and left.value in (0, 1):
+            node.if_several = right.value, test(left.value, 2)
+        return node
+
+    return compare
+
+
+def _of_layout(test: Callable[[Any, Any], bool]) -> Callable[..., BoolNode]:
+    def ask(_: IntNode, sizes: Sequence[IntNode], strides: Sequence[IntNode]) -> BoolNode:
+        return BoolNode(test(tuple([each.value for each in sizes]), tuple([each.value for each in strides])))
+
+    return ask
+
+
+def _channels_last(rank: int, *, only: bool = False) -> Callable[..., BoolNode]:
+    return _of_layout(
+        lambda shape, strides: (
+            len(shape) == rank
+            and agree(shape, strides, channels_last(shape))
+            and not (only and agree(shape, strides, row_major(shape)))
+        )
+    )
+
+
+class IntNode(_Node):
+    __slots__ = ()
+
+    add, sub, mul = map(_on_sizes, (operator.add, operator.sub, operator.mul))
+    floordiv = int_floordiv = _on_sizes(elements.floor_divide)
+    mod, sym_min, sym_max = map(_on_sizes, (elements.modulo, elements.minimum, elements.maximum))
+    bitwise_and, bitwise_or, bitwise_xor = map(_on_numbers, (operator.and_, operator.or_, operator.xor))
+    gt, lt, ge, le = map(_comparing, (operator.gt, operator.lt, operator.ge, operator.le))
+    eq = _comparing(equal)
+    ne = _comparing(lambda left, right: negate(equal(left, right)))
+
+    is_contiguous = _of_layout(lambda shape, strides: agree(shape, strides, row_major(shape)))
+    is_non_overlapping_and_dense = _of_layout(
+        lambda shape, strides: is_packed(Tensor("bool", shape, strides=strides))
+    )
+    is_channels_last_contiguous_2d, is_channels_last_contiguous_3d = map(_channels_last, (4, 5))
+    is_channels_last_strides_2d = _channels_last(4, only=True)
+    is_channels_last_strides_3d = _channels_last(5, only=True)
+
+    floor = ceil = trunc = _Node.clone
+
+    def neg(self) -> IntNode:
+        return IntNode(-self.value)
+
+    def abs(self) -> IntNode:
+        return IntNode(elements.absolute(self.value))
+
+    def pow_by_natural(self, exponent: IntNode) -> IntNode:
+        return IntNode(self.value ** exponent.int_())
+
+    def lshift(self, bits: IntNode) -> IntNode:
+        return IntNode(self.value * (1 << bits.int_()))
+
+    def rshift(self, bits: IntNode) -> IntNode:
+        return IntNode(self.value // (1 << bits.int_()))
+
+    def sym_sum(self, terms: Sequence[IntNode]) -> IntNode:
+        return IntNode(sum(each.value for each in terms))
+
+    def sym_float(self) -> FloatNode:
+        return FloatNode(elements.cast(self.value, "int64", "float64"), lambda: float(self.int_()))
+
+    def int_truediv(self, divisor: IntNode) -> FloatNode:
+        return self.sym_float().float_truediv(divisor.sym_float())
+
+    def sym_sqrt(self) -> FloatNode:
+        return self.sym_float().sym_sqrt()
+
+    def maybe_as_int(self) -> int | None:
+        return self.value if type(self.value) is int else None
+
+    def int_(self, *_: object) -> int:
+        return self.value if type(self.value) is int else current_guards().pin(self.value)
+
+    guard_int = int_
+
+
+def _on_floats(formula: Callable[..., Any] | None, compute: Callable[..., Any]) -> Callable[..., FloatNode]:
+    def apply(*nodes: FloatNode) -> FloatNode:
+        return FloatNode(_formula(formula, nodes), lambda: compute(*[each.number() for each in nodes]))
+
+    return apply
+
+
+def _formula(formula: Callable[..., Any] | None, nodes: Sequence[FloatNode]) -> Any:
+    values = [each.value for each in nodes]
+    return None if formula is None or None in values else formula(*values)
+
+
+def _rounding(
+    formula: Callable[[Real], Dim | None], compute: Callable[[float], int]
+) -> Callable[..., IntNode]:
+    def apply(node: FloatNode) -> IntNode:
+        size = formula(node.value) if type(node.value) is Real else None
+        return IntNode(compute(node.number()) if size is None else size)
+
+    return apply
+
+
+def _comparing_floats(formula: Callable[..., Any], test: Callable[..., bool]) -> Callable[..., BoolNode]:
+    def apply(left: FloatNode, right: FloatNode) -> BoolNode:
+        flag = _formula(formula, (left, right))
+        return BoolNode(test(left.number(), right.number()) if flag is None else equal(flag, 1))
+
+    return apply
+
+
+class FloatNode(_Node):
+    """Its value is a float, a Real, or None for what no formula gives. `number` pins sizes to work it out."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, value: Any, number: Callable[[], float]) -> None:
+        self.value, self.number = value, number
+
+    add = _on_floats(elements.add, operator.add)
+    sub = _on_floats(elements.subtract, operator.sub)
+    mul = _on_floats(elements.multiply, operator.mul)
+    truediv = float_truediv = _on_floats(elements.divide, operator.truediv)
+    pow = float_pow = _on_floats(elements.power, operator.pow)
+    mod = _on_floats(None, operator.mod)
+    neg = _on_floats(elements.negate, operator.neg)
+    abs = _on_floats(elements.absolute, operator.abs)
+    sym_min = _on_floats(elements.minimum, min)
+    sym_max = _on_floats(elements.maximum, max)
+    sym_sqrt = _on_floats(elements.square_root, math.sqrt)
+    sym_log2 = _on_floats(None, math.log2)
+    sym_float = _Node.clone
+
+    floor = _rounding(reals.floor, math.floor)
+    ceil = _rounding(reals.ceil, math.ceil)
+    trunc = sym_int = _rounding(reals.truncate, math.trunc)
+    _round = _rounding(reals.round_half_even, round)
+
+    eq = _comparing_floats(elements.equal, operator.eq)
+    ne = _comparing_floats(elements.unequal, operator.ne)
+    gt = _comparing_floats(elements.greater, operator.gt)
+    lt = _comparing_floats(elements.less, operator.lt)
+    ge = _comparing_floats(elements.greater_or_equal, operator.ge)
+    le = _comparing_floats(elements.less_or_equal, operator.le)
+
+    def round(self, digits: int | None = None) -> _Node:
+        return self._round() if digits is None else FloatNode(None, lambda: round(self.number(), digits))
+
+    def is_integer(self) -> BoolNode:
+        return self.eq(self.floor().sym_float())
+
+    def bool_(self) -> bool:
+        return self.ne(self.wrap_float(0.0)).bool_()
+
+    def guard_float(self, *_: object) -> float:
+        return self.number()
+
+
+class Both(NamedTuple):
+    """All of several conditions, or any of them where they are not plain comparisons."""
+
+    join: Callable[[Any], bool]  # `all` or `any`
+    parts: tuple[BoolNode, BoolNode]
+
+    def __repr__(self) -> str:
+        return f" {'and' if self.join is all else 'or'} ".join(f"({each.value})" for each in self.parts)
+
+
+class BoolNode(_Node):
+    if_several: tuple[Expr, bool] | None = None  # a size, and the answer wherever that is more than 1
+
+    def sym_and(self, other: BoolNode) -> BoolNode:
+        if self.value is True or other.value is False:
+            return other
+        if other.value is True or self.value is False:
+            return self
+        return BoolNode(Both(all, (self, other)))
+
+    def sym_or(self, other: BoolNode) -> BoolNode:
+        if type(self.value) is Both or type(other.value) is Both:
+            return BoolNode(Both(any, (self, other)))
+        return BoolNode(any_of(self.value, other.value))
+
+    def sym_not(self) -> BoolNode:
+        if type(self.value) is Both:
+            left, right = (each.sym_not() for each in self.value.parts)
+            return left.sym_or(right) if self.value.join is all else left.sym_and(right)
+        if type(self.value) is AnyOf:
+            first, *others = self.value.options
+            return BoolNode(negate(first)).sym_and(BoolNode(any_of(*others)).sym_not())
+        return BoolNode(negate(self.value))
+
+    def eq(self, other: BoolNode) -> BoolNode:
+        return BoolNode(self.bool_() == other.bool_())
+
+    def sym_ite(self, then: _Node, otherwise: _Node) -> _Node:
+        if type(self.value) is Comparison and type(then) is IntNode:
+            return IntNode(choose(self.value, then.value, otherwise.value))
+        return then if self.bool_() else otherwise
+
+    def sym_float(self) -> FloatNode:
+        return self.wrap_float(float(self.bool_()))
+
+    def _answer(self, ask: Callable[[Any], bool]) -> bool:
+        value = self.value
+        if type(value) is Both:
+            return value.join(each._answer(ask) for each in value.parts)
+        return value if type(value) is bool else ask(value)
+
+    def bool_(self) -> bool:
+        return self._answer(lambda condition: current_guards().branch(condition))
+
+    def guard_bool(self, file: Any, _: int) -> bool:
+        """Only C++ gives a file."""
+        if file and self.if_several and decide(self.value) is None:
+            size, answer = self.if_several
+            if current_guards().is_several(size):
+                return answer
+        return self.bool_()
+
+    guard_size_oblivious = guard_bool
+
+    def expect_true(self, file: Any, _: int) -> bool:
+        if type(self.value) is Both and self.value.join is any:
+            return self.bool_()
+        return self._answer(lambda condition: current_guards().expect(condition, file))
+
+    def guard_or_false(self, *_: object) -> bool:
+        return self._answer(lambda condition: decide(condition) is True)
+
+    statically_known_true = guard_or_false
+
+    def guard_or_true(self, *_: object) -> bool:
+        return self._answer(lambda condition: decide(condition) is not False)
