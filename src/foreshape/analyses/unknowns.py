@@ -29,6 +29,19 @@ class Loss:
         return f"{where}{self.cause}" + (f"; {self.advice}" if self.advice else "")
 
 
+def in_use(inference: Inference) -> list[Unknown]:
+    """The unknowns that a type or a requirement holds, and not those that only served to solve a loop."""
+    run = inference.run
+    types = {each for scope in (inference.types, *inference.bodies.values()) for each in scope.values()}
+    sizes = [size for each in types for size in (each.formulas if type(each) is Tensor else each.sizes())]
+    sizes += [each.definition for each in run.unknowns.values() if each.definition is not None]
+    used = {symbol.name for size in sizes for symbol in symbols_of(size)}
+    used.update(
+        symbol.name for each in (*run.requirements, *inference.guards) for symbol in each.condition.symbols
+    )
+    return [each for name, each in run.unknowns.items() if name in used]
+
+
 def exact_count(inference: Inference) -> int:
     """Of the tensors that the nodes of the main graph make."""
     return sum(inference.types[name].is_exact for name in inference.graph.producers)

@@ -75,7 +75,9 @@ class Result(Costing, Sharding, Mapping[str, Type]):
 
     @property
     def unknowns(self) -> list[Unknown]:
-        return list(self.inference.run.unknowns.values())
+        from foreshape.analyses.unknowns import in_use
+
+        return in_use(self.inference)
 
     @property
     def guards(self) -> list[Requirement]:

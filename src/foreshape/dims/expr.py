@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, Final, TypeAlias
 
 from foreshape import dims  # operators that need the rest of the package reach it through here
-from foreshape.interning import InternTable
+from foreshape.interning import ABSENT, InternTable
 
 CACHE_SIZE: Final = 1 << 14
 
@@ -161,7 +161,7 @@ _BY_KEY: Final = attrgetter("key")
 def atom(kind: str, args: tuple[Dim, ...] = (), name: str = "") -> Atom:
     """The one atom of this kind and these arguments, just as given."""
     identity = (kind, args, name)
-    found = _ATOMS.get(identity)
+    found = _ATOMS.get(identity, ABSENT)()
     if found is not None:
         return found
     new = Atom()
@@ -216,7 +216,7 @@ def _intern(terms: Terms, constant: int, like: Expr | None = None) -> Expr:
         if not constant and factor == len(monomial) == 1:
             return monomial[0].expr  # in the table, its key would keep the atom alive for ever
         sum_of = monomial, factor
-    found = _EXPRS.get((sum_of, constant))
+    found = _EXPRS.get((sum_of, constant), ABSENT)()
     if found is not None:
         return found
     new = Expr()
@@ -308,7 +308,7 @@ def product(sizes: Iterable[Dim]) -> Dim:
             number *= size
         else:
             formula = size if formula == 1 else multiply(size, formula)
-    return formula * number
+    return formula if number == 1 else formula * number
 
 
 def without(monomial: Monomial, factors: Monomial) -> Monomial | None:

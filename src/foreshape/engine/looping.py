@@ -52,6 +52,13 @@ class _Trial(NamedTuple):
     requirements: list[Requirement]
 
 
+class _Solution(NamedTuple):
+    state: list[Type]  # in any turn, with a symbol for each size that varies
+    trial: _Trial  # of any turn
+    after: dict[Dim, Dim]  # what a turn makes of each such symbol
+    steps: dict[Dim, Dim]  # what it adds, to those that grow by a fixed step
+
+
 def iterate(
     step: Step, initial: list[Type], limit: Dim | None, starts: Dim | None
 ) -> tuple[Dim, list[Type], list[Type]]:
@@ -86,16 +93,9 @@ class _Loop:
         self._varying: set[Dim] = set()  # symbols that stand for a size or element of the state, in any turn
 
     def solve(self, starts: Dim | None) -> tuple[Dim, list[Type], list[Type]]:
-        state, trial = self._widen()
-        before, after = self._pair(state, self._initial), self._pair(state, trial.turn.state)
-        steps = {each: trial.facts.simplify(after[each] - each) for each in after if each in before}
-        steps = {each: step for each, step in steps.items() if self._is_outer(step)}
-
-        def grown(turns: Dim) -> dict[str, Dim]:
-            return {str(each): before[each] + step * turns for each, step in steps.items()}
-
-        if steps:
-            trial = self._try(lambda index: _substituted(state, grown(index)))
+        first = self._try_at(self._initial)
+        state, trial, after, steps = self._by_induction(first) or self._by_widening(first)
+        before = self._pair(state, self._initial)
         turns = self._count(trial, starts)
         for each in trial.requirements:
             if self._is_outer(each.condition):
@@ -107,15 +107,17 @@ class _Loop:
             for each, last in after.items()
             if each in before and self._is_outer(last)
         }
-        final = self._outside(
-            _substituted(state, ends | grown(turns)), turns, "it changes from turn to turn of a loop"
-        )
+        final = _substituted(state, ends | _grown(before, steps, turns))
+        final = self._outside(final, turns, "it changes from turn to turn of a loop")
         if proves(at_least(turns, 1)):
             final = [_unwrapped(each, last) for each, last in zip(final, trial.turn.state)]
         items = self._outside(trial.turn.items, turns, "it is worked out inside a loop")
         if any(size not in old.sizes() for new, old in zip(items, trial.turn.items) for size in new.sizes()):
             self._run.confined.append((self._run.node, "every turn must give a stacked output one shape"))
         return turns, final, items
+
+    def _try_at(self, state: list[Type]) -> _Trial:
+        return self._try(lambda _: state)
 
     def _try(self, state_at: Callable[[Dim], list[Type]]) -> _Trial:
         run, limit = self._run, self._limit
@@ -127,18 +129,38 @@ class _Loop:
                 run.facts.learn(at_least(limit - 1, index))
             return _Trial(self._step(index, state_at(index)), index, run.facts, requirements)
 
-    def _widen(self) -> tuple[list[Type], _Trial]:
+    def _by_induction(self, first: _Trial) -> _Solution | None:
+        """Most state grows on every turn as it does on the first. That takes one more trial to prove."""
+        state = self._widened(self._initial, first)
+        before, after = self._pair(state, self._initial), self._pair(state, first.turn.state)
+        steps = {each: first.facts.simplify(after[each] - before[each]) for each in after if each in before}
+        if not steps or len(steps) < len(self._varying) or not all(map(self._is_outer, steps.values())):
+            return None
+        trial = self._try(lambda index: _substituted(state, _grown(before, steps, index)))
+        expected = _substituted(state, _grown(before, steps, trial.turn_index + 1))
+        return _Solution(state, trial, {}, steps) if expected == trial.turn.state else None
+
+    def _by_widening(self, trial: _Trial) -> _Solution:
         state = self._initial
         for _ in range(MAX_WIDENINGS):
-            trial = self._try(lambda _, state=state: state)  # type: ignore[misc]
-            if len(trial.turn.state) != len(state):
-                raise ShapeError("the body must return as much state as it takes")
-            wider = [self._wider(old, new, trial.facts) for old, new in zip(state, trial.turn.state)]
+            wider = self._widened(state, trial)
             if wider == state:
-                return state, trial
-            state = wider
-        anything: list[Type] = [ANYTHING] * len(state)
-        return anything, self._try(lambda _: anything)
+                break
+            state, trial = wider, self._try_at(wider)
+        else:
+            state = [ANYTHING] * len(state)
+            trial = self._try_at(state)
+        before, after = self._pair(state, self._initial), self._pair(state, trial.turn.state)
+        steps = {each: trial.facts.simplify(after[each] - each) for each in after if each in before}
+        steps = {each: step for each, step in steps.items() if self._is_outer(step)}
+        if steps:
+            trial = self._try(lambda index: _substituted(state, _grown(before, steps, index)))
+        return _Solution(state, trial, after, steps)
+
+    def _widened(self, state: list[Type], trial: _Trial) -> list[Type]:
+        if len(trial.turn.state) != len(state):
+            raise ShapeError("the body must return as much state as it takes")
+        return [self._wider(old, new, trial.facts) for old, new in zip(state, trial.turn.state)]
 
     def _wider(self, old: Type, new: Type, facts: Facts) -> Type:
         def cover(kind: str, left: Dim, right: Dim) -> Dim:
@@ -210,6 +232,10 @@ def _ends(trial: _Trial, is_outer: Callable[[Dim], bool]) -> list[Dim] | None:
             return None
         ends.append(maximum(rest // -factor + 2, 1))
     return ends
+
+
+def _grown(before: dict[Dim, Dim], steps: dict[Dim, Dim], turns: Dim) -> dict[str, Dim]:
+    return {str(each): before[each] + step * turns for each, step in steps.items()}
 
 
 def _substituted(types: list[Type], sizes: dict[str, Dim]) -> list[Type]:

@@ -16,12 +16,12 @@ from foreshape.collector import without_collecting
 from foreshape.dims import Dim, symbol
 from foreshape.engine.body import BODY_COST, MAX_EXPANSION, MAX_NESTING
 from foreshape.errors import ModelError, UsageError
-from foreshape.graph import BLANK, Call, Graph, Node
+from foreshape.graph import Call, Graph, Node
 from foreshape.onnx.attributes import decode_attribute
 from foreshape.onnx.calls import FunctionCall, OnnxCall, qualified
 from foreshape.onnx.constants import header_of_sparse, held_by, load_array, small_value, types_of
 from foreshape.onnx.schemas import newest_opset
-from foreshape.onnx.type_protos import read_type
+from foreshape.onnx.type_protos import UNNAMED, read_type
 from foreshape.types import ANYTHING, Type
 
 _FIRST_IR_WITH_DEFAULTS: Final = 4
@@ -91,8 +91,8 @@ def _opsets(holder: ModelProto | FunctionProto) -> dict[str, int]:
 
 def _name_placeholders(proto: GraphProto, inputs: dict[str, Type]) -> dict[str, Type]:
     """Give each size that has no name one of its own, from its input and axis."""
-    blank = symbol(BLANK)
-    unnamed = {name for name, each in inputs.items() if blank in each.sizes()}
+    with_blanks = {each for each in set(inputs.values()) if UNNAMED in each.sizes()}
+    unnamed = {name for name, each in inputs.items() if each in with_blanks} if with_blanks else set()
     taken = {str(size) for each in inputs.values() for size in each.sizes()} if unnamed else set()
     for value in proto.input if unnamed else ():
         if value.name in unnamed:
@@ -115,6 +115,7 @@ class _Reader:
     def __init__(self, model: ModelProto, folder: Path | None, checks: bool) -> None:
         self.folder, self.checks = folder, checks
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self.declared: dict[bytes, Type] = {}
         self.function_calls: dict[tuple[Any, ...], Call] = {}
         self.open_functions: list[FunctionProto] = []
         self.expanded = 0
@@ -147,7 +148,10 @@ class _Scope:
                     continue
                 graph.defaults.append(name)
                 del graph.sources[name]
-            graph.inputs[name] = read_type(value.type)
+            declared = value.type.SerializeToString()  # a cache has one type for all its layers
+            if declared not in self._reader.declared:
+                self._reader.declared[declared] = read_type(value.type)
+            graph.inputs[name] = self._reader.declared[declared]
         graph.initializers = list(graph.sources)
         graph.outputs = [value.name for value in proto.output]
         self._read_nodes(graph, proto.node)

@@ -11,13 +11,14 @@ from foreshape.onnx.dtypes import CODE_OF, DTYPE_OF
 from foreshape.types import ANYTHING, UNKNOWN_DTYPE, Map, Optional, Sequence, Tensor, Type
 
 PLACEHOLDERS: Final = frozenset({"", "?", "-1", "None"})
+UNNAMED: Final = symbol(BLANK)
 
 Namer = Callable[[int | str], Dim]
 """Gives the size for an axis, or for the "length" of a sequence, that is declared without a name."""
 
 
 def _blank(_: int | str) -> Dim:
-    return symbol(BLANK)
+    return UNNAMED
 
 
 def read_type(proto: TypeProto, name_for: Namer = _blank) -> Type:

@@ -9,7 +9,7 @@ from typing import Any, Final, TypeAlias
 
 from foreshape.dims import Dim, Expr, is_exact, parse_dim, product, unknown
 from foreshape.errors import ShapeError, Undecided, UsageError
-from foreshape.interning import InternTable
+from foreshape.interning import ABSENT, InternTable
 from foreshape.types.dtypes import DTYPES, FLOATS, INTEGER_RANGES, UNKNOWN_DTYPE
 from foreshape.types.reals import Real
 
@@ -53,7 +53,7 @@ class Tensor:
         sizes: Any = None if shape is None else tuple(shape)
         elements = None if value is None else tuple(value)
         identity = (dtype, sizes, elements, span, strides, device, unranked_count)
-        found = _TENSORS.get(identity)
+        found = _TENSORS.get(identity, ABSENT)()
         if found is not None:
             return found
         formulas, count = [], 1
@@ -71,7 +71,8 @@ class Tensor:
         if elements is not None and (sizes is None or formulas or len(elements) != count):
             raise UsageError(f"{len(elements)} elements do not fill the shape {sizes}")
         has_reals = False
-        for item in (*(elements or ()), *(span or ()), *(strides or ()), unranked_count):
+        is_bare = elements is None and span is None and strides is None and unranked_count is None
+        for item in () if is_bare else (*(elements or ()), *(span or ()), *(strides or ()), unranked_count):
             if type(item) is Expr:
                 formulas.append(item)
             elif type(item) is Real:
