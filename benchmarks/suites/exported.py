@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim, ExportedProgram
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._pytree import tree_map_only
@@ -45,30 +46,14 @@ def exported(architecture: Architecture, depth: int, is_symbolic: bool) -> Expor
 
 def run() -> None:
     warnings.simplefilter("ignore")
-    print(
-        "CPU milliseconds to work out every node of an exported graph. Both sides keep caches between runs.\n"
-    )
+    print("CPU milliseconds to work out every node of an exported graph, with caches kept and cleared.\n")
     rows = [list(_row(name, is_symbolic)) for is_symbolic in (False, True) for name in DEPTHS]
-    means = [
-        [f"Geometric mean, {kind}", *[""] * 5, geometric_mean(row[-1] for row in rows if row[1] in sizes)]
-        for kind, sizes in {
-            "fixed": ["fixed"],
-            "symbolic": ["symbolic"],
-            "all": ["fixed", "symbolic"],
-        }.items()
-    ]
-    print_table(
-        [
-            "Model",
-            "Sizes",
-            "Nodes",
-            "foreshape, caches cleared",
-            "foreshape",
-            "FakeTensorProp",
-            "Times slower",
-        ],
-        rows + means,
-    )
+    means = []
+    for kind, sizes in {"fixed": ["fixed"], "symbolic": ["symbolic"], "all": ["fixed", "symbolic"]}.items():
+        kept, cleared = (geometric_mean(row[at] for row in rows if row[1] in sizes) for at in (5, 8))
+        means.append([f"Geometric mean, {kind}", *[""] * 4, kept, "", "", cleared])
+    sides = ["foreshape", "FakeTensorProp", "Times slower"]
+    print_table(["Model", "Sizes", "Nodes", *sides, *[f"{each}, cleared" for each in sides]], rows + means)
 
 
 def _row(name: str, is_symbolic: bool) -> Iterator[Any]:
@@ -78,5 +63,9 @@ def _row(name: str, is_symbolic: bool) -> Iterator[Any]:
     afresh = best_cpu_time(lambda: (clear_caches(), fs.infer(program)))
     ours = best_cpu_time(lambda: fs.infer(program))
     theirs = best_cpu_time(lambda: propagator.propagate_dont_convert_inputs(*fakes), repeats=3)
+    theirs_afresh = best_cpu_time(
+        lambda: (FakeTensorMode.cache_clear(), propagator.propagate_dont_convert_inputs(*fakes)), repeats=3
+    )
     yield from (name, "symbolic" if is_symbolic else "fixed", len(program.graph.nodes))
-    yield from (1000 * afresh, 1000 * ours, 1000 * theirs, theirs / ours)
+    yield from (1000 * ours, 1000 * theirs, theirs / ours)
+    yield from (1000 * afresh, 1000 * theirs_afresh, theirs_afresh / afresh)

@@ -13,7 +13,7 @@ from functools import wraps
 from typing import Any, Final, NamedTuple
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter, functional
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.optim.optimizer import (
     Optimizer,
@@ -27,8 +27,9 @@ from foreshape.errors import UsageError
 from foreshape.torch.dry.autocast import Autocast
 from foreshape.torch.dry.evaluating import really
 from foreshape.torch.dry.modules import Modules
+from foreshape.torch.dry.namespaces import write_attribute
 from foreshape.torch.dry.recording import Recorder
-from foreshape.torch.dry.symbols import passing_for_numbers
+from foreshape.torch.dry.symbols import SYMBOLIC, apparent_class
 from foreshape.torch.dry.tensors import DryTensor
 
 SUPPORTED: Final = "2.13"
@@ -45,7 +46,9 @@ _Patch = Callable[..., Any]  # takes the Active run, the original, its positiona
 _ACTIVE: Final[ContextVar[Active | None]] = ContextVar("foreshape_dry_run", default=None)
 _LOCK: Final = threading.Lock()
 _UNDO: Final = ExitStack()
-_PATIENCE: Final = 20  # the tape only grows, so a full collection would scan all of PyTorch in vain
+_PATIENCE: Final = 20  # the tape only grows, so the collector would scan it in vain
+_ORDINARY: Final = frozenset({DryTensor, Parameter, torch.Tensor, type(None)})
+_function_modes: Final = torch._C._len_torch_function_stack
 _runs = 0
 
 
@@ -131,7 +134,7 @@ _PATCHES: Final[list[tuple[Any, str, _Patch]]] = [
     (Module, "_call_impl", _call),
     (Module, "__init__", _init),
     (Module, "__setstate__", _init),
-    *[(Module, name, _change) for name in ("_apply", "add_module")],
+    *[(Module, name, _change) for name in ("__setattr__", "_apply", "add_module")],
     *[(Module, name, _change) for name in ("register_buffer", "register_parameter")],
     *[(Module, name, _change) for name in ("register_forward_hook", "register_forward_pre_hook")],
     (torch.autograd.Function, "apply", _apply),
@@ -163,34 +166,44 @@ def _replace(owner: Any, name: str, patch: _Patch) -> None:
         run = _ACTIVE.get()
         return original(*args, **kwargs) if run is None else patch(run, original, args, kwargs)
 
-    setattr(
-        owner,
-        name,
-        type(stored)(replacement) if isinstance(stored, classmethod | staticmethod) else replacement,
-    )
-    _UNDO.callback(setattr, owner, name, stored)
+    is_wrapped = isinstance(stored, classmethod | staticmethod)
+    _put(owner, name, type(stored)(replacement) if is_wrapped else replacement)
+
+
+def _unless_dry(is_overridden: Callable[..., bool]) -> Callable[..., bool]:
+    """A function of `nn.functional` need not stop at our mode, which sees the calls inside it anyway."""
+
+    def ask(*tensors: Any) -> bool:
+        is_ours = _ACTIVE.get() and _function_modes() == 1 and _ORDINARY.issuperset(map(type, tensors))
+        return not is_ours and is_overridden(*tensors)
+
+    return ask
+
+
+def _put(owner: Any, name: str, value: Any) -> None:
+    _UNDO.callback(write_attribute, owner, name, write_attribute(owner, name, value))
 
 
 @contextmanager
-def patched(run: Active, *, watching: bool) -> Iterator[None]:
-    """`watching` sees attributes set on modules that have not run yet. Python takes a millisecond over it."""
+def patched(run: Active) -> Iterator[None]:
     global _runs
     with _LOCK:
         if not _runs:
             _UNDO.enter_context(register_optimizer_step_pre_hook(_before_step))
             _UNDO.enter_context(register_optimizer_step_post_hook(_after_step))
-            _UNDO.enter_context(passing_for_numbers())
+            for kind in SYMBOLIC:
+                _put(kind, "__class__", property(apparent_class))
+            for name in ("has_torch_function_unary", "has_torch_function_variadic"):
+                _put(functional, name, _unless_dry(getattr(functional, name)))
             _foreach_supported_types.append(DryTensor)  # optimisers take whole lists at once on a GPU
             _UNDO.callback(_foreach_supported_types.remove, DryTensor)
             young, middle, old = gc.get_threshold()
             _UNDO.callback(gc.set_threshold, young, middle, old)
-            gc.set_threshold(young, middle, old * _PATIENCE)
+            gc.set_threshold(young * _PATIENCE, middle, old)
             if "torch._dynamo" in sys.modules:
                 _stay_eager()
             for each in _PATCHES:
                 _replace(*each)
-        if watching and not hasattr(Module.__setattr__, "__wrapped__"):
-            _replace(Module, "__setattr__", _change)
         _runs += 1
     token = _ACTIVE.set(run)
     try:

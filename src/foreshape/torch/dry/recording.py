@@ -51,7 +51,7 @@ class Recorder:
         site = self._site
         if site[0] is not layer or site[1] != line or site[2] is not is_backward:
             site = self._site = _new_tuple(Site, (layer, line, is_backward, False))
-        if torch.is_grad_enabled() or not is_backward:
+        if not is_backward or torch.is_grad_enabled():
             self._origins.setdefault(_next_autograd_node() - 1, site)
         return site
 

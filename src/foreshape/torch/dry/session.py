@@ -37,13 +37,11 @@ if TYPE_CHECKING:
 class DryRun:
     """Use it once, as a context manager."""
 
-    def __init__(self, values: Mapping[str, Any] | None = None, *, watching: bool = True) -> None:
-        """A run that starts by calling its one module has no need of `watching` attributes."""
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
         require_supported_torch()
         self.recorder = Recorder(Tape(self._data_of), Run())
         self.reader = Reader(self.recorder, values or {})
         self.modules = Modules(self.recorder)
-        self._watching = watching
         self._exits: ExitStack | None = None
 
     def __enter__(self) -> DryRun:
@@ -61,7 +59,7 @@ class DryRun:
             exits.callback(recorder.close)
             exits.callback(self.modules.meet)
             active = Active(recorder, self.modules, functions.autocast)
-            exits.enter_context(patched(active, watching=self._watching))
+            exits.enter_context(patched(active))
             exits.enter_context(dispatcher)
             exits.enter_context(functions)
             self._exits = exits.pop_all()

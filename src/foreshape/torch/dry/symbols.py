@@ -1,9 +1,6 @@
 """Formulas as SymInt, SymFloat and SymBool, and back."""
 
-import gc
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Final
 
 import torch
@@ -36,31 +33,10 @@ def from_torch(number: Any) -> Any:
     return SOME_FLOAT if value is None else number.node.bool_() if type(value) is Both else value
 
 
-def _apparent_class(number: Any) -> type:
+def apparent_class(number: Any) -> type:
+    """As `__class__`: to the user's code, `isinstance(size, int)` is true. PyTorch's own is not misled."""
     asker = sys._getframe(1)
     if asker.f_code.co_name == "__instancecheck__" and asker.f_back:  # as of `numbers.Integral`
         asker = asker.f_back
     plain = _PLAIN.get(type(getattr(number, "node", None)))
     return plain if plain and not is_library(asker.f_code.co_filename) else type(number)
-
-
-@contextmanager
-def passing_for_numbers() -> Iterator[None]:
-    """To the user's code, `isinstance(size, int)` is true as in a real run. PyTorch's own is not misled."""
-    for kind in SYMBOLIC:
-        _set_class_property(kind, property(_apparent_class))
-    try:
-        yield
-    finally:
-        for kind in SYMBOLIC:
-            _set_class_property(kind, None)
-
-
-def _set_class_property(kind: type, getter: property | None) -> None:
-    """`setattr` would change the metaclass instead, so this writes to the namespace itself."""
-    (namespace,) = gc.get_referents(vars(kind))
-    former = namespace.pop("__class__", None)
-    if getter:
-        namespace["__class__"] = getter
-    kind.__doc__ = kind.__doc__  # so that Python forgets what it has looked up, while `former` still lives
-    del former

@@ -113,7 +113,7 @@ class Tracer:
         self, dims: Mapping[str, int | str], step: int, doomed: set[object], failed: Inference | None = None
     ) -> tuple[Inference, object]:
         """Also gives the last guess at a branch. After a try that `failed`, this one is on numbers."""
-        dry = DryRun(self.values, watching=bool(self.train) or not isinstance(self.model, torch.nn.Module))
+        dry = DryRun(self.values)
         guards, run = dry.reader.guards, dry.recorder.run
         outputs: list[tuple[str, int]] = []
         faults, result = [], None
