@@ -1,4 +1,4 @@
-"""A graph holds a Python number as a tensor of no axes."""
+"""The elements that a type holds. A graph keeps a Python number as the one element of a tensor of no axes."""
 
 from typing import Any, Final
 
@@ -24,3 +24,9 @@ def unboxed(x: Any) -> Any:
 def number_of(element: Any, dtype: str) -> Any:
     """An element as Python would have it."""
     return unequal(element, 0) if dtype == "bool" and isinstance(element, int | Expr) else element
+
+
+def without_elements(held: Tensor) -> Tensor:
+    if held.value is None and held.span is None:
+        return held
+    return Tensor(held.dtype, held.shape, strides=held.strides, device=held.device)

@@ -43,6 +43,8 @@ def _grid(x):
     (lambda x: pad_sequence([x[0, 1:], x[0]], True, padding_side="left"), []),
     (lambda x: torch.linspace(0, 1, steps=x.shape[1], dtype=torch.float64), []),
     (lambda x: [x / torch.tensor(x.shape[1]), torch.tensor(x.shape), x.new_tensor([x.shape[0], 0.5])], []),
+    (lambda x: [functional.avg_pool2d(x, x.shape[1:]), functional.max_pool1d(x.mT, x.shape[1])], []),
+    (torch.autocast("cpu")(_grid), []),
     (lambda x: x.chunk(2, 1), ["n >= 2"]),
     (lambda x: x.unbind(0), ["b == 2"]),
 ])  # fmt: skip
@@ -74,6 +76,18 @@ def test_kernels_with_another_shape_when_empty(code, inputs):
         assert result.bind(n=n).outputs[0].shape == real
         if all(substitute_in(each.condition, {"n": n}) for each in result.assumptions):
             assert tuple(substitute(size, {"n": n}) for size in result.outputs[0].shape) == real
+
+
+@pytest.mark.parametrize("view", [
+    lambda x: x,
+    lambda x: x[1:, 2].add_(1).t_(),
+    lambda x: x.chunk(2, 1)[1].diagonal(1),
+    lambda x: x[1].view(torch.float16)[1:].clone()[2:],
+])  # fmt: skip
+def test_a_view_knows_where_it_begins(view):
+    with dry_run():
+        offset = view(torch.ones(3, 4, 5)).storage_offset()
+    assert offset == view(torch.ones(3, 4, 5)).storage_offset()
 
 
 def test_old_names_of_types_hold_the_device():

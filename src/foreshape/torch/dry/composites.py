@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from foreshape.torch.dry.overrides import OVERRIDES, overrides
 from foreshape.torch.dry.retrying import by_own_rule
+from foreshape.torch.dry.symbols import from_torch
 from foreshape.torch.dry.tensors import DryTensor
 
 if TYPE_CHECKING:
@@ -41,6 +42,32 @@ for _name in dir(torch._C._nn):
         _upsampling(_name)
 
 
+def _global_pool(
+    adaptive: Callable[..., Any], rank: int, _: Functions, x: DryTensor, *args: Any, **kwargs: Any
+) -> Any:
+    """A window as large as the image, as in `avg_pool2d(x, x.shape[2:])`."""
+    if not _is_symbolic(x):
+        return NotImplemented
+    given = dict(zip(("kernel_size", "stride", "padding", "dilation"), args)) | kwargs
+    kernel, space = given["kernel_size"], x.shape[-rank:]
+    kernel = kernel if isinstance(kernel, tuple | list) else [kernel] * rank
+    is_plain = (
+        given.get("padding", 0) == 0 and given.get("dilation", 1) == 1 and "divisor_override" not in given
+    )
+    is_whole = len(kernel) == len(space) and all(map(_is_same_formula, kernel, space))
+    return adaptive(x, [1] * rank) if is_whole and is_plain else NotImplemented
+
+
+def _is_same_formula(*sizes: Any) -> bool:
+    return len({from_torch(each) if type(each) is torch.SymInt else each for each in sizes}) == 1
+
+
+for _rank in (1, 2, 3):
+    for _kind, _home in (("avg", functional), ("max", torch)):
+        _adaptive = getattr(functional, f"adaptive_{_kind}_pool{_rank}d")
+        overrides(getattr(_home, f"{_kind}_pool{_rank}d"))(partial(_global_pool, _adaptive, _rank))
+
+
 def _recurrent(layers: Callable[..., Any], mode: Functions, x: DryTensor, *args: Any) -> Any:
     """C++ would take the steps one by one."""
     return by_own_rule(mode, layers, (x, *args), {}) if _is_symbolic(x) else NotImplemented
@@ -57,9 +84,8 @@ def _lstm_cell(
     if not _is_symbolic(x, *state):
         return NotImplemented
     hidden, cell = state
-    torch._check(x.shape[0] == hidden.shape[0])
-    for axis in range(2):
-        torch._check(hidden.shape[axis] == cell.shape[axis])
+    for size, other in [(x.shape[0], hidden.shape[0]), *zip(hidden.shape, cell.shape)]:
+        torch._check(size == other)  # type: ignore[no-untyped-call]
     gates = functional.linear(hidden, w_hh, b_hh).add_(functional.linear(x, w_ih, b_ih))
     admit, forget, news, emit = gates.unsafe_split(w_hh.shape[0] // 4, 1)
     cell = (forget.sigmoid_() * cell).add_(admit.sigmoid_() * news.tanh_())

@@ -14,7 +14,8 @@ from foreshape.torch.dry.building import building_steps
 from foreshape.torch.dry.modules import Modules
 from foreshape.torch.dry.nodes import DryGraph, DryNode
 from foreshape.torch.dry.paths import module_paths
-from foreshape.torch.dry.tape import Step, Tape, without_elements
+from foreshape.torch.dry.tape import Step, Tape
+from foreshape.torch.numbers import without_elements
 from foreshape.types import Type
 
 

@@ -6,12 +6,14 @@ Each takes the function mode and then the function's own arguments, with twins f
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
 
 from foreshape.torch.dry.devices import stand_in
 from foreshape.torch.dry.evaluating import really
+from foreshape.torch.dry.offsets import offset_of
 from foreshape.torch.dry.symbols import to_torch
 from foreshape.torch.dry.tensors import DryTensor
 from foreshape.torch.numbers import number_of
@@ -137,6 +139,24 @@ def _attention(_: Functions, query: DryTensor, *args: Any, **kwargs: Any) -> Any
     return torch.nn.functional.scaled_dot_product_attention(query, **named | {"dropout_p": 0.0})
 
 
+def _ending_in_a_product(
+    function: Callable[..., Any], _: Functions, x: DryTensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Autocast does not list these, and yet stays on for the matrix product inside their kernels."""
+    if not torch.is_autocast_enabled(x.device.type) or x.dtype == torch.float64 or x.dtype.is_complex:
+        return NotImplemented
+    return function(x, *args, **kwargs).to(torch.get_autocast_dtype(x.device.type))
+
+
+for _function in (torch.affine_grid_generator, torch.linalg.pinv):
+    overrides(_function)(partial(_ending_in_a_product, _function))
+
+
+@overrides(_Tensor.storage_offset)
+def _storage_offset(mode: Functions, x: DryTensor) -> int:
+    return offset_of(mode.recorder.tape, x._index, mode.reader.guards.pin)
+
+
 @overrides(torch._pack_padded_sequence)
 def _pack(mode: Functions, x: DryTensor, lengths: DryTensor, batch_first: bool) -> Any:
     """C++ reads the lengths from memory, backward too. So it packs real positions, which pick from `x`."""
@@ -169,7 +189,7 @@ def _stacked(items: Any) -> torch.Tensor:
     if isinstance(items, list | tuple):
         return torch.stack([*map(_stacked, items)])
     if type(items) is torch.SymInt:
-        return torch.scalar_tensor(items, dtype=torch.int64, device="cpu")
+        return torch.scalar_tensor(items, dtype=torch.int64, device="cpu")  # type: ignore[arg-type]
     return torch.as_tensor(items).detach().reshape(()).cpu()
 
 

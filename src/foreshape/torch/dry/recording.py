@@ -18,9 +18,10 @@ from foreshape.torch.devices import device_name
 from foreshape.torch.dry.answers import Answer
 from foreshape.torch.dry.nodes import PYTHON, DryNode
 from foreshape.torch.dry.sites import user_line
-from foreshape.torch.dry.tape import Site, Source, Storage, Tape, without_elements
+from foreshape.torch.dry.tape import Site, Source, Storage, Tape
 from foreshape.torch.dry.tensors import DryTensor, dry_tensor, form_of
 from foreshape.torch.dtypes import DTYPE_OF, INEXACT
+from foreshape.torch.numbers import without_elements
 from foreshape.types import MAX_CARRIED, Tensor
 from foreshape.types.tensor import is_ordinary
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from foreshape.torch.numbers import without_elements
 from foreshape.types import Tensor
 
 if TYPE_CHECKING:
@@ -76,12 +77,6 @@ class Tape:
         """Drop what is known of the elements in a storage, through every view of it."""
         for index in self._valued.pop(owner, ()):
             self.types[index] = without_elements(self.types[index])
-
-
-def without_elements(held: Tensor) -> Tensor:
-    if held.value is None and held.span is None:
-        return held
-    return Tensor(held.dtype, held.shape, strides=held.strides, device=held.device)
 
 
 class Storage:

@@ -21,10 +21,11 @@ from foreshape.torch.dry.nodes import PYTHON, DryNode
 from foreshape.torch.dry.recording import type_of
 from foreshape.torch.dry.session import DryRun
 from foreshape.torch.dry.sites import raising_line
-from foreshape.torch.dry.tape import Site, Source, without_elements
+from foreshape.torch.dry.tape import Site, Source
 from foreshape.torch.dry.tensors import DryTensor
 from foreshape.torch.dry.training import Training
 from foreshape.torch.dtypes import TORCH_DTYPE_OF
+from foreshape.torch.numbers import without_elements
 from foreshape.types import FLOATS, Tensor
 
 MAX_TRIES: Final = 8

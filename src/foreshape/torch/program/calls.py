@@ -19,6 +19,7 @@ from foreshape.registry import Operator
 from foreshape.rules.strides import laid_like
 from foreshape.torch.calls import Arguments, AtenCall, TemplateCall
 from foreshape.torch.devices import placed
+from foreshape.torch.numbers import without_elements
 from foreshape.torch.ops.views import reshape, view
 from foreshape.torch.program.records import as_recorded
 from foreshape.torch.program.steps import leaves, operands_of, recorded
@@ -62,7 +63,7 @@ class ProgramCall(Call):
         outputs = [found] if type(found) is Tensor else found[: self.output_count]
         if len(outputs) < self.output_count:
             raise ShapeError(f"it gives {len(outputs)} tensors, and the program takes {self.output_count}")
-        return list(map(forgotten, outputs)) if self.forgets else outputs
+        return list(map(without_elements, outputs)) if self.forgets else outputs
 
     def by_rule(self, inputs: Sequence[Any]) -> Any:
         return super().infer(inputs)
@@ -116,14 +117,6 @@ class OtherCall(ProgramCall, TemplateCall):
             return found
         models = map(recorded, leaves(current().node.source.meta.get("val")))
         return [_laid_as(each, next(models, each)) for each in found]
-
-
-def forgotten(x: Tensor) -> Tensor:
-    return (
-        x
-        if x.value is None and x.span is None
-        else Tensor(x.dtype, x.shape, strides=x.strides, device=x.device)
-    )
 
 
 def _converted(x: Any, dtype: str) -> Any:

@@ -8,7 +8,8 @@ import torch
 
 from foreshape.graph import Call, Graph, Node
 from foreshape.torch.calls import Slot
-from foreshape.torch.program.calls import OverloadCall, forgotten, without_rule
+from foreshape.torch.numbers import without_elements
+from foreshape.torch.program.calls import OverloadCall, without_rule
 from foreshape.torch.program.steps import leaves
 from foreshape.types import Tensor
 
@@ -65,7 +66,7 @@ def forget_overwritten(graph: Graph, writers: Container[Call]) -> None:
                 stale.add(maker)
                 pending += [maker.inputs[place] for place in _effect(maker.call, len(maker.inputs)).shared]
             elif isinstance(constant := graph.constants.get(name), Tensor):
-                graph.constants[name] = forgotten(constant)
+                graph.constants[name] = without_elements(constant)
             reached.add(name)
     for node in stale:
         node.call = node.call.forgetting  # type: ignore[attr-defined]
