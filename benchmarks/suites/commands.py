@@ -34,7 +34,7 @@ def _rows(scratch: Path) -> Iterator[tuple[object, ...]]:
         for title, command in _commands(name, model, scratch).items():
             yield name, title, *whole_process(command)
     minilm = models["MiniLM"]
-    shard = ["shard", minilm, "--mesh", "dp=2", "--shard", "input_ids=S(0)"]
+    shard = ["shard", minilm, "--mesh", "dp=2", "--split", "input_ids=S(0)"]
     yield "MiniLM", "`shard`", *whole_process([FORESHAPE, *shard])
     yield "MiniLM", "`verify`", *whole_process([FORESHAPE, "verify", minilm], repeats=1)
 

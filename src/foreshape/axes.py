@@ -54,15 +54,13 @@ class AxisMap(NamedTuple):
     def apply(self, *shapes: Shape) -> list[Shape]:
         """The shapes of the outputs."""
         sizes = self.sizes(shapes)
-        return [
-            tuple(
-                [
-                    product(map(sizes.__getitem__, axis)) if type(axis) is tuple else sizes[axis]
-                    for axis in term
-                ]
-            )
-            for term in self.outputs
-        ]
+        results = []
+        for term in self.outputs:
+            for axis in term:
+                if type(axis) is tuple:
+                    sizes[axis] = product(map(sizes.__getitem__, axis))
+            results.append(tuple(map(sizes.__getitem__, term)))
+        return results
 
 
 def exact_quotient(size: Dim, divisor: Dim) -> Dim | None:

@@ -27,9 +27,9 @@ class Call:
         self.output_count = output_count
         self.bodies: Sequence[Graph] = ()  # its subgraphs, or the body of the function that it calls
         accepted = operator.keywords if operator else None
-        self.arguments = (
-            attributes if accepted is None else {k: v for k, v in attributes.items() if k in accepted}
-        )
+        self.arguments = attributes
+        if accepted is not None and not accepted.issuperset(attributes):
+            self.arguments = {name: attributes[name] for name in accepted.intersection(attributes)}
 
     @property
     def title(self) -> str:

@@ -60,7 +60,11 @@ class Operator:
 
     def needed(self, input_count: int) -> Sequence[int]:
         """The positions of the inputs whose values it needs, among so many."""
-        return range(input_count) if self.needs == "all" else [i for i in self.needs if i < input_count]
+        if isinstance(self.needs, str):
+            return range(input_count)
+        if max(self.needs, default=0) < input_count:
+            return self.needs
+        return [position for position in self.needs if position < input_count]
 
 
 _OPERATORS: dict[str, list[Operator]] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import prod
+from operator import attrgetter, methodcaller
 from typing import Any, Final
 
 from onnx import AttributeProto, TensorProto
@@ -10,9 +11,7 @@ from foreshape.onnx.constants import header_of_sparse, load_array, small_value
 from foreshape.onnx.type_protos import read_type
 from foreshape.types import MAX_CARRIED, Tensor
 
-
-def _text(data: bytes) -> str:
-    return data.decode(errors="replace")
+_text: Final = methodcaller("decode", "utf-8", "replace")
 
 
 def _tensor(proto: TensorProto) -> Tensor:
@@ -22,12 +21,12 @@ def _tensor(proto: TensorProto) -> Tensor:
 
 
 _DECODERS: Final[dict[int, Callable[[AttributeProto], Any]]] = {
-    AttributeProto.INT: lambda a: a.i,
+    AttributeProto.INT: attrgetter("i"),
     AttributeProto.INTS: lambda a: tuple(a.ints[:]),
-    AttributeProto.FLOAT: lambda a: a.f,
+    AttributeProto.FLOAT: attrgetter("f"),
     AttributeProto.FLOATS: lambda a: tuple(a.floats[:]),
     AttributeProto.STRING: lambda a: _text(a.s),
-    AttributeProto.STRINGS: lambda a: tuple(map(_text, a.strings)),
+    AttributeProto.STRINGS: lambda a: tuple(map(_text, a.strings[:])),
     AttributeProto.TENSOR: lambda a: _tensor(a.t),
     AttributeProto.TENSORS: lambda a: tuple(map(_tensor, a.tensors)),
     AttributeProto.SPARSE_TENSOR: lambda a: _tensor(header_of_sparse(a.sparse_tensor)),

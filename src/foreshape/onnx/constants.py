@@ -41,9 +41,11 @@ def types_of(protos: Iterable[TensorProto], valued: Container[str] = _READ_AT_ON
         if dtype in valued and prod(shape) <= MAX_CARRIED:
             data = proto.raw_data or tuple(getattr(proto, _LAYOUTS[dtype][1])[:])
         key = (dtype, data, *shape)
-        if key not in seen:
-            seen[key] = Tensor(dtype, shape, None if data is None else _elements(dtype, prod(shape), data))
-        types.append(seen[key])
+        found = seen.get(key)
+        if found is None:
+            value = None if data is None else _elements(dtype, prod(shape), data)
+            found = seen[key] = Tensor(dtype, shape, value)
+        types.append(found)
     return types
 
 
@@ -64,10 +66,8 @@ def _elements(dtype: str, count: int, data: bytes | tuple[Any, ...]) -> tuple[An
 
 
 def held_by(attribute: AttributeProto) -> TensorProto:
-    """The tensor that a Constant node's one attribute holds. Of a sparse one, only the type."""
+    """The tensor that a Constant node holds in an attribute other than `value`. If sparse, only its type."""
     name = attribute.name
-    if name == "value":
-        return attribute.t
     if name == "sparse_value":
         return header_of_sparse(attribute.sparse_tensor)
     if name not in _LIST_ATTRIBUTES:

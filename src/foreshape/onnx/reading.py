@@ -26,6 +26,7 @@ from foreshape.types import ANYTHING, Type
 
 _FIRST_IR_WITH_DEFAULTS: Final = 4
 _WITH_BODIES: Final = frozenset({"If", "Loop", "Scan"})  # not worth serialising: a body may hold weights
+_GRAPH: Final = AttributeProto.GRAPH
 _serialised: Final = AttributeProto.SerializeToString
 
 
@@ -139,7 +140,7 @@ class _Scope:
         if len(graph.sources) < len(weights):
             twice = Counter(weight.name for weight in weights).most_common(1)[0][0]
             raise ModelError(f'the tensor "{twice}" is defined twice')
-        for value in proto.input:
+        for value in proto.input[:]:
             name = value.name
             if name in graph.inputs:
                 raise ModelError(f'the input "{name}" is defined twice')
@@ -153,7 +154,7 @@ class _Scope:
                 self._reader.declared[declared] = read_type(value.type)
             graph.inputs[name] = self._reader.declared[declared]
         graph.initializers = list(graph.sources)
-        graph.outputs = [value.name for value in proto.output]
+        graph.outputs = [value.name for value in proto.output[:]]
         self._read_nodes(graph, proto.node)
         return graph
 
@@ -163,7 +164,8 @@ class _Scope:
         has_overloads = bool(self._reader.functions)
         for proto in protos[:]:
             op_type, domain = proto.op_type, proto.domain
-            attributes, outputs = proto.attribute, proto.output[:]
+            attributes: Any = proto.attribute
+            outputs = proto.output[:]
             if in_function:
                 attributes = self._resolved(attributes)
             if op_type == "Constant" and domain in ("", "ai.onnx"):
@@ -171,11 +173,13 @@ class _Scope:
                     raise ModelError(f'node "{proto.name}" (Constant) must have one attribute and one output')
                 if outputs[0] in sources or outputs[0] in graph.inputs:
                     raise ModelError(f'the tensor "{outputs[0]}" is defined twice')
-                sources[outputs[0]] = held_by(attributes[0])
+                held = attributes[0]
+                sources[outputs[0]] = held.t if held.name == "value" else held_by(held)
                 continue
             key: tuple[Any, ...] = (op_type, domain, len(outputs), has_overloads and proto.overload)
             if attributes:
-                key += (object(),) if op_type in _WITH_BODIES else tuple(map(_serialised, attributes[:]))
+                attributes = attributes[:]
+                key += (object(),) if op_type in _WITH_BODIES else tuple(map(_serialised, attributes))
             call = calls.get(key)
             if call is None:
                 call = self._read_call(proto, attributes, key)
@@ -201,8 +205,8 @@ class _Scope:
     def _read_call(
         self, proto: NodeProto, attributes: Iterable[AttributeProto], key: tuple[Any, ...]
     ) -> Call:
-        op_type, domain, output_count, *_ = key
-        function = self._reader.functions.get((domain, op_type, proto.overload))
+        op_type, domain, output_count, overload, *_ = key
+        function = self._reader.functions.get((domain, op_type, overload))
         if function is not None:
             if key not in self._reader.function_calls:
                 body = self._read_function(function, attributes)
@@ -215,9 +219,9 @@ class _Scope:
             raise UsageError("the model imports no opset for the default domain")
         values, kinds, bodies = {}, {}, []
         for attribute in attributes:
-            name = attribute.name
-            kinds[name] = attribute.type
-            if kinds[name] == AttributeProto.GRAPH:
+            name, kind = attribute.name, attribute.type
+            kinds[name] = kind
+            if kind == _GRAPH:
                 bodies.append(self.read_graph(attribute.g))
                 values[name] = bodies[-1]
             else:

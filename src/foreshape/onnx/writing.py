@@ -30,10 +30,10 @@ class _Writer:
         self, proto: GraphProto, graph: OnnxGraph, types: Mapping[str, Type], is_main: bool = False
     ) -> None:
         """Inputs are written too: they hold the names and sizes that formulas rest on."""
-        for value in proto.input:
+        for value in proto.input[:]:
             if value.name in graph.inputs:
                 self._retype(value, types[value.name])
-        for value in proto.output:
+        for value in proto.output[:]:
             self._retype(value, types[value.name])
         inner = dict(types)
         for name in (*graph.inputs, *graph.outputs, *graph.initializers):
@@ -57,7 +57,8 @@ class _Writer:
                 entries.append(value.SerializeToString())
         proto.ClearField("value_info")
         data = bytearray(b"".join([_VALUE_INFO[len(entry)] + entry for entry in entries]))
-        tails = {each: (t := self._encode(each)) and _TYPE[len(t)] + t for each in set(types.values())}
+        distinct = set(types.values())
+        tails = {each: t and _TYPE[len(t)] + t for each, t in zip(distinct, map(self._encode, distinct))}
         for name, tail in zip(map(str.encode, types), map(tails.__getitem__, types.values())):
             if tail:
                 entry = _NAME[len(name)] + name + tail

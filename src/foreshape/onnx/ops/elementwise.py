@@ -1,7 +1,5 @@
 """Operators that work element by element."""
 
-from functools import reduce
-
 from foreshape.errors import ShapeError
 from foreshape.onnx.dtypes import dtype_of
 from foreshape.onnx.ops.arguments import common_dtype
@@ -65,8 +63,10 @@ def _bind_unary(name: str, compute: Compute) -> None:
 def _bind_arithmetic(name: str, compute: Compute | None) -> None:
     @op(name, since=FIRST_WITH_BROADCASTING, carries=compute is not None)
     def arithmetic(*operands: Tensor) -> Tensor:
-        dtype = common_dtype(*operands)
-        return reduce(lambda left, right: elementwise(dtype, (left, right), compute), operands)
+        dtype, (result, *others) = common_dtype(*operands), operands
+        for other in others:
+            result = elementwise(dtype, (result, other), compute)
+        return result
 
 
 def _bind_comparison(name: str, compute: Compute) -> None:
