@@ -13,7 +13,7 @@ from functools import wraps
 from typing import Any, Final, NamedTuple
 
 import torch
-from torch.nn import Module, Parameter, functional
+from torch.nn import Module
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.optim.optimizer import (
     Optimizer,
@@ -46,9 +46,7 @@ _Patch = Callable[..., Any]  # takes the Active run, the original, its positiona
 _ACTIVE: Final[ContextVar[Active | None]] = ContextVar("foreshape_dry_run", default=None)
 _LOCK: Final = threading.Lock()
 _UNDO: Final = ExitStack()
-_PATIENCE: Final = 20  # the tape only grows, so the collector would scan it in vain
-_ORDINARY: Final = frozenset({DryTensor, Parameter, torch.Tensor, type(None)})
-_function_modes: Final = torch._C._len_torch_function_stack
+_PATIENCE: Final = 20  # the tape only grows, so a full collection would scan all of PyTorch in vain
 _runs = 0
 
 
@@ -170,16 +168,6 @@ def _replace(owner: Any, name: str, patch: _Patch) -> None:
     _put(owner, name, type(stored)(replacement) if is_wrapped else replacement)
 
 
-def _unless_dry(is_overridden: Callable[..., bool]) -> Callable[..., bool]:
-    """A function of `nn.functional` need not stop at our mode, which sees the calls inside it anyway."""
-
-    def ask(*tensors: Any) -> bool:
-        is_ours = _ACTIVE.get() and _function_modes() == 1 and _ORDINARY.issuperset(map(type, tensors))
-        return not is_ours and is_overridden(*tensors)
-
-    return ask
-
-
 def _put(owner: Any, name: str, value: Any) -> None:
     _UNDO.callback(write_attribute, owner, name, write_attribute(owner, name, value))
 
@@ -193,13 +181,11 @@ def patched(run: Active) -> Iterator[None]:
             _UNDO.enter_context(register_optimizer_step_post_hook(_after_step))
             for kind in SYMBOLIC:
                 _put(kind, "__class__", property(apparent_class))
-            for name in ("has_torch_function_unary", "has_torch_function_variadic"):
-                _put(functional, name, _unless_dry(getattr(functional, name)))
             _foreach_supported_types.append(DryTensor)  # optimisers take whole lists at once on a GPU
             _UNDO.callback(_foreach_supported_types.remove, DryTensor)
             young, middle, old = gc.get_threshold()
             _UNDO.callback(gc.set_threshold, young, middle, old)
-            gc.set_threshold(young * _PATIENCE, middle, old)
+            gc.set_threshold(young, middle, old * _PATIENCE)
             if "torch._dynamo" in sys.modules:
                 _stay_eager()
             for each in _PATCHES:
