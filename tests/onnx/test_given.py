@@ -1,5 +1,7 @@
 """What the caller says of a model, in the forms that people write."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -42,3 +44,16 @@ def test_a_crop_that_ends_at_a_sentinel_when_it_is_zero():
         }""")
     assert all(fs.verify(model, dims={"n": n}, runs=1) for n in range(4))
     assert "2147483647" not in str(fs.infer(model)["y"])
+
+
+def test_the_dialects_load_as_attributes():
+    script = "import foreshape; print(foreshape.onnx.infer_shapes.__name__, foreshape.torch.__name__)"
+    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert shown.split() == ["infer_shapes", "foreshape.torch"]
+
+
+def test_python_code_in_place_of_a_file_gets_advice():
+    with pytest.raises(fs.UsageError, match=r"as in encoder\.py:build"):
+        fs.infer(DECODER.with_name("encoder.py"))
+    with pytest.raises(fs.UsageError, match="takes an ONNX file"):
+        fs.fold("package.module:factory")

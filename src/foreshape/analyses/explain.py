@@ -30,8 +30,7 @@ class Step(NamedTuple):
 
     def __str__(self) -> str:
         size = self.size if self.number in (None, self.size) else f"{self.size} = {self.number}"
-        line = f", at {self.node.location}" if self.node and self.node.location else ""
-        return f"{size}: {self.place}, {self.origin}{line}"
+        return f"{size}: {self.place}, {self.origin}"
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,6 @@
 """Where exactness was lost, how much rests on each loss, and what the user can do about it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final
@@ -44,7 +44,8 @@ def in_use(inference: Inference) -> list[Unknown]:
 
 def exact_count(inference: Inference) -> int:
     """Of the tensors that the nodes of the main graph make."""
-    return sum(inference.types[name].is_exact for name in inference.graph.producers)
+    counts = Counter(map(inference.types.__getitem__, inference.graph.producers))
+    return sum(count for each, count in counts.items() if each.is_exact)
 
 
 def find_losses(inference: Inference) -> list[Loss]:

@@ -1,6 +1,7 @@
 """Load a model file, at a cost that does not grow with its weights."""
 
 import os
+import re
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Final
@@ -42,7 +43,9 @@ def load_model(path: str | os.PathLike[str]) -> ModelProto:
         with open(path, "rb") as file:
             return _read(file, Path(path))
     except OSError as error:
-        raise UsageError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+        is_factory = re.fullmatch(r"[^:]{2,}:[\w.]+", os.fspath(path))
+        hint = "; this takes an ONNX file, and no PyTorch factory" if is_factory else ""
+        raise UsageError(f"cannot read {os.fspath(path)}: {error.strerror}{hint}") from None
     except UsageError as error:
         raise UsageError(f"cannot read {os.fspath(path)}: {error}") from None
 
@@ -51,6 +54,8 @@ def _read(file: BinaryIO, path: Path) -> ModelProto:
     head = file.read(_HEAD)
     if not head:
         raise UsageError("it is empty")
+    if path.suffix == ".py":
+        raise UsageError(f"it is Python code; name what builds the model in it, as in {path.name}:build")
     for opening, cause in _OTHER_FILES.items():
         if head.startswith(opening):
             raise UsageError(cause)
