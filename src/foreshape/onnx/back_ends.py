@@ -133,4 +133,4 @@ def _is_modest_image(stream: np.ndarray) -> bool:
     from PIL import Image
 
     with Image.open(io.BytesIO(stream.tobytes()), formats=_IMAGE_FORMATS) as image:
-        return image.width * image.height <= MAX_COMPUTED
+        return bool(image.width * image.height <= MAX_COMPUTED)
