@@ -61,9 +61,7 @@ class Run:
         self.is_cautious = is_cautious  # nothing may be assumed: rules say less instead
         self.facts = Facts()
         self.requirements: list[Requirement] = []
-        self.confined: list[
-            tuple[Any, str]
-        ] = []  # (node, what its body needs), where no requirement can say it
+        self.confined: list[tuple[Any, str]] = []  # (node, what it needs), where no requirement can say it
         self.assumptions: dict[str, Assumption] = {}
         self.unknowns: dict[str, Unknown] = {}
         self.shared: dict[Hashable, Dim] = {}  # unknowns that are a fixed function of something

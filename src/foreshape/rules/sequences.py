@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import reduce
 from typing import Final
 
-from foreshape.dims import Dim, at_least, ceil_divide, equal, minimum, proves, require, unknown
+from foreshape.dims import Dim, at_least, ceil_divide, current, equal, minimum, proves, require, unknown
 from foreshape.errors import Undecided
 from foreshape.rules import slicing
 from foreshape.rules.reshaping import squeeze, unsqueeze
@@ -114,6 +114,9 @@ def concatenate(sequence: Sequence, axis: int, new_axis: bool) -> Tensor:
     axis = normalize_axis(axis, sequence.item.rank + new_axis)
     joined = () if new_axis else (axis,)
     # Items that can be joined agree on every other axis, whether or not that was known.
+    if not sequence.ragged.issubset(joined):
+        run = current()
+        run.confined.append((run.node, "its items must agree on every axis that is not joined"))
     shape = [
         size // sequence.length if i in sequence.ragged and i not in joined else size
         for i, size in enumerate(shared_shape(sequence, joined))

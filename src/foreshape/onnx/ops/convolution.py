@@ -52,6 +52,10 @@ def conv_transpose(
     if len(extras) != len(windows) or (output_shape and len(output_shape) not in (len(windows), len(source))):
         raise ShapeError(f"output_padding or output_shape does not fit a window of {len(windows)} axes")
     space: list[Dim] = list(output_shape[-len(windows) :])
+    for size, window, stated in zip(source[2:], windows, space):
+        most = window.stride * size + window.reach - 1
+        require(at_least(stated, 1), "the output would be empty", stated)
+        require(at_least(most, stated), "output_shape is more than the input can fill", stated, most)
     for size, window, extra in () if output_shape else zip(source[2:], windows, extras):
         spread = window.spread(size, extra)
         # onnxruntime never pads negatively, so a kernel shorter than the stride falls short of size * stride.
