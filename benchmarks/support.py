@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +31,7 @@ sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 Answer = TypeVar("Answer")
+Key = TypeVar("Key")
 
 
 class Usage(NamedTuple):
@@ -78,17 +79,27 @@ def in_fresh_process(function: Callable[..., Answer], *arguments: Any) -> Answer
         return pool.submit(function, *arguments).result()
 
 
-def whole_process(command: Sequence[object], repeats: int = 3) -> Usage:
-    """The least time and peak memory of several runs of a command, which must succeed."""
-    runs = []
-    for _ in range(repeats):
-        done = subprocess.run(
-            [sys.executable, "-S", "-c", _METER, *map(str, command)], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
-        runs.append(Usage(*map(float, done.stdout.split())))
-    return Usage(*map(min, zip(*runs)))
+def whole_process(command: Sequence[object]) -> Usage:
+    """The time and peak memory of one run of a command, which must succeed."""
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _METER, *map(str, command)], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
+    return Usage(*map(float, done.stdout.split()))
+
+
+def in_turns(commands: Mapping[Key, Sequence[object]], output: Path, rounds: int = 5) -> dict[Key, Usage]:
+    """The least of each command over several rounds, so that a busy spell slows all alike.
+
+    `output` is removed before each run: replacing a file makes the file system flush it.
+    """
+    runs: dict[Key, list[Usage]] = {key: [] for key in commands}
+    for _ in range(rounds):
+        for key, command in commands.items():
+            output.unlink(missing_ok=True)
+            runs[key].append(whole_process(command))
+    return {key: Usage(*map(min, zip(*each))) for key, each in runs.items()}
 
 
 def published_models() -> dict[str, Path]:

@@ -2,10 +2,9 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.support import FORESHAPE, ONNX_SCRIPT, print_table, published_models, whole_process
+from benchmarks.support import FORESHAPE, ONNX_SCRIPT, in_turns, print_table, published_models
 
 OUTPUTS = {"MiniLM": "last_hidden_state", "Kokoro": "waveform"}
 
@@ -25,20 +24,26 @@ def _commands(name: str, model: Path, scratch: Path) -> dict[str, list[object]]:
     }
 
 
-def _rows(scratch: Path) -> Iterator[tuple[object, ...]]:
-    yield "", "`import onnx`", *whole_process([sys.executable, "-c", "import onnx"])
-    yield "", "`--help`", *whole_process([FORESHAPE, "--help"])
-    yield "", "`ops`", *whole_process([FORESHAPE, "ops"])
-    models = published_models()
-    for name, model in models.items():
-        for title, command in _commands(name, model, scratch).items():
-            yield name, title, *whole_process(command)
-    minilm = models["MiniLM"]
-    shard = ["shard", minilm, "--mesh", "dp=2", "--split", "input_ids=S(0)"]
-    yield "MiniLM", "`shard`", *whole_process([FORESHAPE, *shard])
-    yield "MiniLM", "`verify`", *whole_process([FORESHAPE, "verify", minilm], repeats=1)
-
-
 def run() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        print_table(["Model", "Command", "Wall, s", "CPU, s", "Peak, MB"], _rows(Path(scratch)))
+    models = published_models()
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, minilm = Path(folder), models["MiniLM"]
+        commands: dict[tuple[str, str], list[object]] = {
+            ("", "`import onnx`"): [sys.executable, "-c", "import onnx"],
+            ("", "`--help`"): [FORESHAPE, "--help"],
+            ("", "`ops`"): [FORESHAPE, "ops"],
+            ("MiniLM", "`shard`"): [
+                FORESHAPE,
+                "shard",
+                minilm,
+                "--mesh",
+                "dp=2",
+                "--split",
+                "input_ids=S(0)",
+            ],
+            ("MiniLM", "`verify`"): [FORESHAPE, "verify", minilm],
+        }
+        for name, model in models.items():
+            commands |= {(name, title): each for title, each in _commands(name, model, scratch).items()}
+        found = in_turns(commands, scratch / "out.onnx")
+    print_table(["Model", "Command", "Wall, s", "CPU, s", "Peak, MB"], [(*key, *found[key]) for key in found])

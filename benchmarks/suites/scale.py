@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from onnx import ModelProto, TensorProto, helper
 
-from benchmarks.support import FORESHAPE, ONNX_SCRIPT, cpu_time, in_fresh_process, print_table, whole_process
+from benchmarks.support import FORESHAPE, ONNX_SCRIPT, cpu_time, in_fresh_process, in_turns, print_table
 
 NODES_PER_LAYER = 5
 
@@ -47,7 +47,7 @@ def _weights(scratch: Path) -> None:
     }
     print_table(
         ["With 1 GB of embedded weights", "Wall, s", "CPU, s", "Peak, MB"],
-        ((title, *whole_process(command)) for title, command in commands.items()),
+        [(title, *usage) for title, usage in in_turns(commands, out).items()],
     )
 
 
@@ -64,12 +64,14 @@ def library_call(path: Path) -> tuple[float, float]:
 
 
 def _nodes(scratch: Path) -> None:
-    path, rows = scratch / "long.onnx", []
-    for nodes in (10_000, 100_000):
+    paths, out = {nodes: scratch / f"{nodes}.onnx" for nodes in (10_000, 100_000)}, scratch / "out.onnx"
+    for nodes, path in paths.items():
         onnx.save(layered_model(nodes // NODES_PER_LAYER, 2), path)
-        call = min(in_fresh_process(library_call, path) for _ in range(3))
-        command = whole_process([FORESHAPE, "infer", path, "-o", scratch / "out.onnx"])
-        rows.append((nodes, *call, command.cpu, command.peak_mb))
+    rounds = [
+        {nodes: in_fresh_process(library_call, path) for nodes, path in paths.items()} for _ in range(4)
+    ]
+    whole = in_turns({nodes: [FORESHAPE, "infer", path, "-o", out] for nodes, path in paths.items()}, out)
+    rows = [(n, *min(each[n] for each in rounds), whole[n].cpu, whole[n].peak_mb) for n in paths]
     rows.append(("ratio", *(large / small for small, large in zip(rows[0][1:], rows[1][1:]))))
     header = ["Nodes", "`infer_shapes`, CPU ms", "Its objects, MB", "`infer -o`, CPU s", "Its peak, MB"]
     print_table(header, rows)
