@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import onnx
 import pytest
 from click.testing import CliRunner
 from support.verified import parse
@@ -24,15 +23,6 @@ def invoke(*arguments, status=0, **options):
 
 def record(*arguments, status=0):
     return json.loads(invoke(*arguments, "--json", status=status).stdout)
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(model):
-        onnx.save(parse(model) if isinstance(model, str) else model, tmp_path / "model.onnx")
-        return tmp_path / "model.onnx"
-
-    return save
 
 
 def test_help_loads_no_framework():

@@ -62,15 +62,6 @@ def run(*arguments):
     return CliRunner().invoke(main, ["verify", *map(str, arguments)], catch_exceptions=False)
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def save(model):
-        onnx.save(parse(model) if isinstance(model, str) else model, tmp_path / "model.onnx")
-        return tmp_path / "model.onnx"
-
-    return save
-
-
 def test_true_claims_hold_at_distinct_sizes():
     found = fs.verify(DECODER)
     assert found

@@ -9,8 +9,7 @@ import sys
 
 import numpy as np
 from support.folding import assert_same, operators, session
-from support.fuzzing import random_feeds
-from support.fuzzing.trial import case_of, is_invalid
+from support.fuzzing.trial import accepted_runs, case_of, is_invalid
 
 import foreshape as fs
 from foreshape.onnx.runtime import Refusal, Session
@@ -30,12 +29,7 @@ def run_original(seed):
     except Refusal:
         return model, []
     result, runs = fs.infer(model, strict=False), []
-    for sizes in draws:
-        feeds = random_feeds(model, sizes, seed)
-        try:
-            tensors = feeds | original.run(feeds)
-        except Refusal:
-            continue
+    for sizes, feeds, tensors in accepted_runs(original, model, draws, seed):
         if not is_invalid(result.bind(sizes).inference, tensors):
             runs.append((sizes, feeds, [tensors[each.name] for each in model.graph.output]))
     return model, runs

@@ -6,17 +6,13 @@ from math import lcm, prod
 from typing import Final
 
 from foreshape.analyses.solving import regularity
-from foreshape.dims import AnyOf, Comparison, Condition, Facts, negate, substitute_in, symbol
+from foreshape.dims import AnyOf, Comparison, Condition, Facts, negate, options_of, substitute_in, symbol
 from foreshape.dims.conditions import NONNEGATIVE, NONZERO, ZERO
 from foreshape.dims.expr import QUOTIENT, Dim
 
 MAX_SPLITS: Final = 3  # how many `or`s one proof may open at a time
 MAX_CLASSES: Final = 4096  # how many combinations of remainders it may try
 _ORDER: Final = {ZERO: 0, NONNEGATIVE: 1, NONZERO: 2}  # a fact is tested only against those before it
-
-
-def options_of(condition: Condition) -> tuple[Comparison, ...]:
-    return condition.options if isinstance(condition, AnyOf) else (condition,)
 
 
 def entails(premises: Sequence[Condition], goal: bool | Condition) -> bool:

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple
 
 from foreshape.analyses.coordinates import coordinate_requirements
-from foreshape.analyses.entailment import options_of
-from foreshape.dims import Assumption, Comparison, Dim, Run, is_exact, symbol
+from foreshape.dims import Assumption, Comparison, Dim, Run, is_exact, options_of, symbol
 from foreshape.dims.conditions import NONNEGATIVE
 from foreshape.dims.expr import VALUE
 from foreshape.engine.calling import apply_rule

@@ -5,8 +5,8 @@ from itertools import count, islice
 from math import inf, log
 from typing import Final, TypeAlias
 
-from foreshape.analyses.entailment import facts_of, options_of
-from foreshape.dims import AnyOf, Condition, substitute_in, symbol
+from foreshape.analyses.entailment import facts_of
+from foreshape.dims import AnyOf, Condition, options_of, substitute_in, symbol
 from foreshape.dims.periodic import LONGEST_PERIOD
 from foreshape.errors import ShapeError
 

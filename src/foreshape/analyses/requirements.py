@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Final
 
 from foreshape.analyses.coordinates import coordinate_requirements
-from foreshape.analyses.entailment import entails, entails_by_remainders, facts_of, options_of
+from foreshape.analyses.entailment import entails, entails_by_remainders, facts_of
 from foreshape.analyses.solving import regularity, solve
 from foreshape.dims import (
     AnyOf,
@@ -23,6 +23,7 @@ from foreshape.dims import (
     any_of,
     equal,
     negate,
+    options_of,
 )
 from foreshape.dims.conditions import NONNEGATIVE, ZERO, compare, standardise
 from foreshape.dims.expr import BROADCAST, SIZE, Atom, split_on

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final
 
-from foreshape.dims import Expr, Unknown, is_exact, symbols_of
-from foreshape.engine.inference import Inference
+from foreshape.dims import Dim, Expr, Unknown, is_exact, symbols_of
+from foreshape.engine.inference import Inference, formulas_in
 from foreshape.graph import Graph, Node
 from foreshape.types import UNKNOWN_DTYPE, Tensor, Type
 
@@ -33,7 +33,7 @@ def in_use(inference: Inference) -> list[Unknown]:
     """The unknowns that a type or a requirement holds, and not those that only served to solve a loop."""
     run = inference.run
     types = {each for scope in (inference.types, *inference.bodies.values()) for each in scope.values()}
-    sizes = [size for each in types for size in (each.formulas if type(each) is Tensor else each.sizes())]
+    sizes: list[Dim] = [*formulas_in(types)]
     sizes += [each.definition for each in run.unknowns.values() if each.definition is not None]
     used = {symbol.name for size in sizes for symbol in symbols_of(size)}
     used.update(

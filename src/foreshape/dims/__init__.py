@@ -26,6 +26,7 @@ from foreshape.dims.conditions import (
     at_least,
     equal,
     negate,
+    options_of,
     unequal,
 )
 from foreshape.dims.division import ceil_divide, floor_divide, remainder
@@ -40,7 +41,7 @@ __all__ = [
     "AnyOf", "Assumption", "Comparison", "Condition", "Dim", "Expr", "Facts", "Requirement", "Run", "Truth",
     "Unknown", "any_of", "assume", "at_least", "bounds", "broadcast", "case_by_case", "ceil_divide", "choose",
     "current", "decide", "divide_toward_zero", "equal", "floor_divide", "format_condition", "format_dim",
-    "is_exact", "isqrt", "maximum", "may_assume", "minimum", "negate", "parse_conditions", "parse_dim",
-    "product", "proves", "remainder", "require", "simplify", "substitute", "substitute_in", "symbol",
-    "symbols_of", "total", "unequal", "unify", "unknown",
+    "is_exact", "isqrt", "maximum", "may_assume", "minimum", "negate", "options_of", "parse_conditions",
+    "parse_dim", "product", "proves", "remainder", "require", "simplify", "substitute", "substitute_in",
+    "symbol", "symbols_of", "total", "unequal", "unify", "unknown",
 ]  # fmt: skip

@@ -105,12 +105,12 @@ def case_by_case(size: Dim, compute: Callable[[Dim], Dim]) -> Dim:
     if piece is None or isinstance(size, int):
         return compute(size)
     factor, rest = split_on(size, piece)
-    sides = []
-    for guard, value in cases_of(piece):
+    facts, cases, sides = current().facts, cases_of(piece), []
+    for guard, value in cases:
         side = factor * value + rest
-        low, high = (current().facts.given(guard) or current().facts).bounds(side)
+        low, high = (facts.given(guard) or facts).bounds(side)
         sides.append(compute(int(low) if low == high else side))
-    return choose(cases_of(piece)[0][0], *sides)
+    return choose(cases[0][0], *sides)
 
 
 def divide_toward_zero(dividend: Dim, divisor: Dim) -> Dim:

@@ -98,13 +98,17 @@ def negate(truth: Truth) -> Truth:
     return Comparison(NONZERO if truth.relation == ZERO else ZERO, truth.expr)
 
 
+def options_of(condition: Condition) -> tuple[Comparison, ...]:
+    return condition.options if isinstance(condition, AnyOf) else (condition,)
+
+
 def any_of(*truths: bool | Condition) -> bool | Condition:
     options: dict[Comparison, None] = {}
     for truth in truths:
         if truth is True:
             return True
         if truth is not False:
-            options.update(dict.fromkeys(truth.options if isinstance(truth, AnyOf) else [truth]))
+            options.update(dict.fromkeys(options_of(truth)))
     if len(options) > 1:
         for relation, expr in options:  # a size is 0, or else at least 1
             if relation == ZERO and expr.is_natural and at_least(expr, 1) in options:

@@ -39,7 +39,7 @@ from foreshape.dims.expr import (
 )
 from foreshape.dims.forms import cases_of, substitute
 from foreshape.dims.periodic import zeros_of
-from foreshape.dims.proving import EVERYTHING
+from foreshape.dims.proving import EVERYTHING, Interval
 
 if TYPE_CHECKING:
     from foreshape.dims.facts import Facts
@@ -69,9 +69,8 @@ def bound_new(facts: Facts, bound: Truth) -> None:
         bound_new(facts, each)
     if not parts:
         scale, core = standardise(bound.expr)
-        limit = -bound.expr.constant * scale
-        low, high = facts.ranges.get(core, EVERYTHING)
-        _set_range(facts, core, *((max(low, limit), high) if scale > 0 else (low, min(high, limit))))
+        known = facts.ranges.get(core, EVERYTHING)
+        _set_range(facts, core, *_narrowed(known, -bound.expr.constant * scale, scale))
     facts.accepted.add(bound)
     facts.extended()
 
@@ -161,15 +160,21 @@ def _record(facts: Facts, condition: Condition) -> bool:
         return learn(facts, at_least(expr, 1) if low == 0 else at_least(-1, expr) if high == 0 else True)
     scale, core = standardise(expr)
     limit = -expr.constant * scale  # conditions are reduced, so the scale is 1 or -1
-    low, high = facts.prover.interval(core)
+    known = facts.prover.interval(core)
     if relation == ZERO:
         return _record_equality(facts, expr, core, limit)
-    low, high = (max(low, limit), high) if scale > 0 else (low, min(high, limit))
+    low, high = _narrowed(known, limit, scale)
     if low == high:
         return _record_equality(facts, core - limit, core, limit)
     _set_range(facts, core, low, high)
     facts.changed()
     return low < high
+
+
+def _narrowed(known: Interval, limit: int, scale: int) -> Interval:
+    """`limit` is a least value where the scale is positive, and else a greatest."""
+    low, high = known
+    return (max(low, limit), high) if scale > 0 else (low, min(high, limit))
 
 
 def _set_range(facts: Facts, core: Expr, low: float, high: float) -> None:

@@ -8,7 +8,7 @@ from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from typing import Any, Final
 
-from foreshape.dims.conditions import AnyOf, Condition, Truth, any_of, at_least
+from foreshape.dims.conditions import Condition, Truth, any_of, at_least, options_of
 from foreshape.dims.expr import UNKNOWN, Dim, Expr, symbol, symbols_of
 from foreshape.dims.facts import Facts
 from foreshape.dims.forms import is_total
@@ -94,11 +94,15 @@ class Run:
     def lift(self, inner: Requirement, escape: Truth) -> None:
         """Require outside a body what it required inside, unless `escape` holds, and so it does not run."""
         condition = any_of(inner.condition, escape)
-        options = inner.condition.options if isinstance(inner.condition, AnyOf) else [inner.condition]
+        options = options_of(inner.condition)
         if isinstance(condition, bool) or escape is False or all(is_total(each.expr) for each in options):
             self.require(condition, inner.reason)
         else:  # to learn it would take for granted that its operands fit, which only the body ensures
             self.requirements.append(Requirement(condition, inner.reason, self.node))
+
+    def leave_unchecked(self, need: str) -> None:
+        """Note what the current node needs, where no condition on sizes can say it."""
+        self.confined.append((self.node, need))
 
     def confine(self, requirement: Requirement) -> None:
         """Note a requirement of a body that cannot be stated outside it."""

@@ -46,7 +46,7 @@ def branch(test: Truth | None, then: Branch, otherwise: Branch) -> list[Type]:
             (first, guards[1], otherwise) if isinstance(first, ShapeError) else (second, guards[0], then)
         )
         if guard is None:
-            run.confined.append((run.node, f"one of its branches cannot run: {failure}"))
+            run.leave_unchecked(f"one of its branches cannot run: {failure}")
         else:
             require(guard, f"the other branch cannot run: {failure}")
         return other()

@@ -69,11 +69,11 @@ class Inference:
 
 
 def size_names(types: Iterable[Type]) -> list[str]:
-    symbols = (sorted(s.name for s in size.symbols) for size in _formulas(types))
+    symbols = (sorted(s.name for s in size.symbols) for size in formulas_in(types))
     return list(dict.fromkeys(name for names in symbols for name in names))
 
 
-def _formulas(types: Iterable[Type]) -> list[Expr]:
+def formulas_in(types: Iterable[Type]) -> list[Expr]:
     """Each once. An input that is a number holds its symbol as its value."""
     held = (each.formulas if type(each) is Tensor else each.sizes() for each in types)
     return [size for size in dict.fromkeys(chain.from_iterable(held)) if isinstance(size, Expr)]
@@ -143,7 +143,7 @@ def start_run(
         for name, each in inputs.items()
     }
     run.names.update(names)
-    run.declare(_formulas(bound.values()))
+    run.declare(formulas_in(bound.values()))
     for text in [assume] if isinstance(assume, str) else assume or ():
         for condition in parse_conditions(text):
             for each in () if isinstance(condition, bool) else condition.symbols:

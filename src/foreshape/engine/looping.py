@@ -73,7 +73,7 @@ def iterate(
         if starts is not None and not _holds(any_of(equal(starts, 0), *idle), str(error)):
             raise
         if starts is None:
-            current().confined.append((current().node, f"the loop's body cannot run: {error}"))
+            current().leave_unchecked(f"the loop's body cannot run: {error}")
         return 0, initial, []
 
 
@@ -113,7 +113,7 @@ class _Loop:
             final = [_unwrapped(each, last) for each, last in zip(final, trial.turn.state)]
         items = self._outside(trial.turn.items, turns, "it is worked out inside a loop")
         if any(size not in old.sizes() for new, old in zip(items, trial.turn.items) for size in new.sizes()):
-            self._run.confined.append((self._run.node, "every turn must give a stacked output one shape"))
+            self._run.leave_unchecked("every turn must give a stacked output one shape")
         return turns, final, items
 
     def _try_at(self, state: list[Type]) -> _Trial:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from foreshape.dims import AnyOf, Condition, Dim, Unknown
+from foreshape.dims import Condition, Dim, Unknown, options_of
 from foreshape.dims.expr import Atom
 
 
@@ -33,7 +33,7 @@ class Formulas:
         """Comparisons with 0, of which one must hold."""
         if isinstance(condition, bool):
             return [[">=", self.add(0)]] * condition
-        options = condition.options if isinstance(condition, AnyOf) else (condition,)
+        options = options_of(condition)
         return [[each.relation, self.add(each.expr)] for each in options]
 
     def _row(self, size: Dim) -> list[Any]:

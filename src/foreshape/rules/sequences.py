@@ -115,8 +115,7 @@ def concatenate(sequence: Sequence, axis: int, new_axis: bool) -> Tensor:
     joined = () if new_axis else (axis,)
     # Items that can be joined agree on every other axis, whether or not that was known.
     if not sequence.ragged.issubset(joined):
-        run = current()
-        run.confined.append((run.node, "its items must agree on every axis that is not joined"))
+        current().leave_unchecked("its items must agree on every axis that is not joined")
     shape = [
         size // sequence.length if i in sequence.ragged and i not in joined else size
         for i, size in enumerate(shared_shape(sequence, joined))

@@ -29,6 +29,17 @@ def case_of(seed):
     return model, random_sizes(model, seed)
 
 
+def accepted_runs(session, model, draws, seed):
+    """(sizes, feeds, every tensor) for each draw that onnxruntime runs."""
+    for sizes in draws:
+        feeds = random_feeds(model, sizes, seed)
+        try:
+            tensors = feeds | session.run(feeds)
+        except Refusal:
+            continue
+        yield sizes, feeds, tensors
+
+
 def try_seed(seed):
     model, draws = case_of(seed)
     result = fs.infer(model, strict=False)
@@ -39,12 +50,7 @@ def try_seed(seed):
         return Outcome()
     cautious = result.assumptions and infer_graph(result.inference.graph, cautious=True)
     runs, excused, findings = 0, 0, []
-    for sizes in draws:
-        feeds = random_feeds(model, sizes, seed)
-        try:
-            tensors = feeds | session.run(feeds)
-        except Refusal:
-            continue
+    for sizes, _, tensors in accepted_runs(session, model, draws, seed):
         runs += 1
         found = _contradictions(result, claims, sizes, tensors)
         if cautious:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Final
 
 from foreshape.analyses.requirements import reduce_requirements
 from foreshape.dims import (
-    AnyOf,
     Comparison,
     Condition,
     Dim,
@@ -18,6 +17,7 @@ from foreshape.dims import (
     Requirement,
     equal,
     negate,
+    options_of,
     substitute,
     substitute_in,
     symbol,
@@ -85,7 +85,7 @@ class Guards:
         else:
             answer = substitute_in(condition, sizes) is True
             taken = ", ".join(f"{name}={sizes[name]}" for name in sorted(sizes))
-        options = condition.options if isinstance(condition, AnyOf) else [condition]
+        options = options_of(condition)
         for each in [condition] if answer else map(negate, options):
             self.keep(each, f"the code branches here, and follows {taken}")
             if sizes and self.hints.stated.keys().isdisjoint(sizes):
